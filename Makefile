@@ -1,0 +1,28 @@
+ENV := .conda
+BIN := $(ENV)/bin
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
+.PHONY: env demo test lint
+
+env: $(ENV)/.installed
+
+$(ENV)/.created: environment.yml
+	$(if $(CONDA),,$(error Install micromamba, mamba or conda first: https://conda-forge.org/download))
+	rm -rf "$(ENV)"
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/$(ENV)" --file environment.yml
+	touch "$@"
+
+$(ENV)/.installed: $(ENV)/.created pyproject.toml setup.py
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	touch "$@"
+
+demo: env
+	"$(BIN)/mmcdet" demo
+
+test: env
+	"$(BIN)/python" -m pytest
+
+lint: env
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"

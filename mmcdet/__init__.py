@@ -1,0 +1,1 @@
+"""Open-vocabulary object detection from boxes and captions."""

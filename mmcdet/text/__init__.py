@@ -1,0 +1,1 @@
+"""Text encoders, class names and the concepts of captions."""
