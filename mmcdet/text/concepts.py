@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from mmcdet.text.names import normalize_name
 
-# A phrase is a name of its own when its two parts each predict the other.
-MIN_HEAD_SHARE = 0.12  # of the head's mentions, how many have this modifier
-MIN_MODIFIER_SHARE = 0.25  # of the modifier's uses, how many precede this head, above chance
-MIN_SHARE_PRODUCT = 0.09  # one weak share needs the other to be strong
+# A phrase is a name of its own when its parts predict each other. The head share is how many of
+# the head's mentions have this modifier; the modifier share is how many of the modifier's uses
+# precede this head, above chance. A phrase must reach one of these pairs: the weaker one share
+# is, the stronger the other has to be.
+COMPOUND_SHARES = ((0.10, 0.80), (0.20, 0.45), (1 / 3, 0.10))
 MIN_COMPOUND_COUNT = 3  # shares of fewer mentions say nothing
 
 
@@ -99,10 +100,6 @@ def _find_compounds(counts: Mapping[tuple[str, ...], int], min_count: int) -> se
         head_share = count / head_count
         chance = head_count / (total + 1)
         modifier_share = (count / max(word_counts[modifier], count) - chance) / (1 - chance)
-        if (
-            head_share >= MIN_HEAD_SHARE
-            and modifier_share >= MIN_MODIFIER_SHARE
-            and head_share * modifier_share >= MIN_SHARE_PRODUCT
-        ):
+        if any(head_share >= h and modifier_share >= m for h, m in COMPOUND_SHARES):
             compounds.add(name)
     return compounds

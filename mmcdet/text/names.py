@@ -113,12 +113,10 @@ def normalize_name(name: str) -> str:
 
 
 @lru_cache(maxsize=2**16)
-def _candidate_pattern(name: str) -> re.Pattern[str]:
-    """Matches the name with any word in the place of its last."""
-    last_word = _LAST_WORD.search(name)
-    fixed = name[: last_word.start()] if last_word else name
-    pattern = _SEPARATORS.pattern.join(map(re.escape, fixed.split(" ")))
-    if last_word:
+def _candidate_pattern(prefix: str, ends_in_word: bool) -> re.Pattern[str]:
+    """Matches the fixed start of a name, then any word in the place of its last."""
+    pattern = _SEPARATORS.pattern.join(map(re.escape, prefix.split(" ")))
+    if ends_in_word:
         pattern += WORD.pattern
     # A lookahead, so that a rejected candidate does not hide one that starts inside it.
     return re.compile(rf"(?<![^\W_])(?=({pattern})(?![^\W_]))")
@@ -129,8 +127,9 @@ def find_name(text: str, name: str) -> list[tuple[int, int]]:
     name = normalize_name(name)
     if not name:
         return []
+    prefix = _LAST_WORD.sub("", name)
     spans: list[tuple[int, int]] = []
-    for match in _candidate_pattern(name).finditer(lower_in_place(text)):
+    for match in _candidate_pattern(prefix, prefix != name).finditer(lower_in_place(text)):
         start, end = match.span(1)
         # The second test lets "glass" find "glasses", which is also a name of its own.
         is_name = normalize_name(match[1]) == name or (name, match[1]) == ("glass", "glasses")
