@@ -1,0 +1,164 @@
+# Every config key, with its default. Keys that Detectron2 has keep their meaning.
+# `!choice [a, b]` allows those values only; the first is the default.
+
+OUTPUT_DIR: output/run
+SEED: 0  # negative: draw one, and record it in the run's config.yaml
+
+# Stages run in this order, each from the weights of the one before, with a fresh schedule.
+# `STAGE.<name>.<KEY>` replaces KEY during that stage.
+STAGES: [train]
+
+DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
+  TRAIN: []  # images with boxes
+  CAPTIONS: []  # images with captions
+  TEST: []  # scored after each stage
+  TEST_CAPTIONS: []  # held-out captions, for the report's pictures and the teacher's accuracy
+
+DATALOADER:
+  NUM_WORKERS: 4  # per rank
+  FILTER_EMPTY_ANNOTATIONS: true  # leave out training images that have no box
+  MAX_UNREADABLE_SHARE: 0.01  # unreadable training images are replaced, up to this share
+
+INPUT:
+  FORMAT: !choice [BGR, RGB]
+  MIN_SIZE_TRAIN: [800]  # short side of box images; one is drawn per sample
+  MAX_SIZE_TRAIN: 1333
+  MIN_SIZE_CAPTIONS: [400]
+  MAX_SIZE_CAPTIONS: 667
+  MIN_SIZE_TEST: 800
+  MAX_SIZE_TEST: 1333
+  RANDOM_FLIP: !choice [horizontal, none]
+  # Each image is padded by itself to this multiple, and images of one padded size run together.
+  PAD_MULTIPLE_TRAIN: 32
+  PAD_MULTIPLE_TEST: 1
+
+TEXT:
+  ENCODER: !choice [bert, clip]
+  MODEL: google-bert/bert-base-uncased  # a Hugging Face name or a folder
+  STATES: !choice [contextual, static]  # last hidden states, or BERT's input word embeddings
+  PROMPTS: ["a {}"]  # a name's vector is the mean over these
+  MAX_TOKENS: 64  # longer texts are cut
+  CACHE: false  # remember encoded texts in memory; pays where captions repeat
+
+CONCEPTS:
+  MIN_COUNT: 5  # rarer concepts stay in the caption as words, but are never a target
+  ADD_TEST_NAMES: false  # add the test classes' names to the vocabulary; results record it
+
+MODEL:
+  METHOD: MMCDet  # what trains the detector
+  META_ARCHITECTURE: TextRCNN  # the detector
+  DEVICE: auto  # the best one present, or any PyTorch device
+  WEIGHTS: ""  # a checkpoint of this project, or ImageNet weights in Detectron2's format
+  PIXEL_MEAN: [103.53, 116.28, 123.675]
+  PIXEL_STD: [1.0, 1.0, 1.0]
+  BACKBONE:
+    NAME: build_folded_resnet_backbone  # or build_timm_backbone, build_fused_timm_backbone
+    FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
+    CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs; 0: no cache
+  RESNETS:
+    DEPTH: 50
+    OUT_FEATURES: [res4]
+    NUM_GROUPS: 1
+    WIDTH_PER_GROUP: 64
+    STRIDE_IN_1X1: true
+    RES2_OUT_CHANNELS: 256
+    STEM_OUT_CHANNELS: 64
+  TIMM:
+    NAME: resnet50.a1_in1k
+    PRETRAINED: true
+    OUT_FEATURES: [res4]  # res2 to res5, by stride
+    OPTIONS: []  # key, value, ... for timm.create_model
+  FUSION:  # build_fused_timm_backbone: adds the map `fused`, at the finest stride of OUT_FEATURES
+    CHANNELS: 128
+    NUM_CONVS: 1
+  ANCHOR_GENERATOR:
+    NAME: DefaultAnchorGenerator
+    SIZES: [[32, 64, 128, 256, 512]]
+    ASPECT_RATIOS: [[0.5, 1.0, 2.0]]
+    OFFSET: 0.0
+  RPN:
+    HEAD_NAME: StandardRPNHead
+    IN_FEATURES: [res4]
+    CONV_DIMS: [-1]
+    IOU_THRESHOLDS: [0.3, 0.7]
+    BATCH_SIZE_PER_IMAGE: 256
+    POSITIVE_FRACTION: 0.5
+    PRE_NMS_TOPK_TRAIN: 12000
+    PRE_NMS_TOPK_TEST: 6000
+    POST_NMS_TOPK_TRAIN: 2000
+    POST_NMS_TOPK_TEST: 1000
+    NMS_THRESH: 0.7
+  ROI_HEADS:
+    IN_FEATURES: [res4]
+    IOU_THRESHOLDS: [0.5]
+    BATCH_SIZE_PER_IMAGE: 512
+    POSITIVE_FRACTION: 0.25
+    SCORE_THRESH_TEST: 0.05
+    NMS_THRESH_TEST: 0.5
+  ROI_BOX_HEAD:
+    NAME: Res5Head  # or TimmRes5Head, LightHead
+    POOLER_RESOLUTION: 14
+    BBOX_REG_WEIGHTS: [10.0, 10.0, 5.0, 5.0]
+    FC_DIM: 256  # LightHead only
+    DROPOUT: 0.0  # LightHead only
+  CLASSIFIER:
+    SCALE: 50.0  # logit = SCALE x cosine, in the classifier and in every caption loss
+
+MMCDET:
+  NUM_REGIONS: 128  # proposals per caption image
+  CAPTION_TYPE: !choice [full, concepts, single]  # Table IV
+  GROUNDING_ON: !choice [words, concepts]  # what Eq. 3 averages over
+  IMAGE_LOSS:
+    TYPE: !choice [sigmoid, softmax]
+    MAX_CONCEPTS: 1000  # a larger vocabulary is sampled per step
+  WEIGHTS:  # Table VI. A term at 0 is not computed.
+    DETECTION: 1.0
+    CAPTION: 0.1
+    IMAGE: 0.1
+    MLM: 0.1
+    DIVERGENCE: 0.1  # 0 gives the vanilla MLM of Tables VI and IX
+    DISTILL: 0.1
+  TEACHER:
+    LAYERS: 6
+    HEADS: 8
+    WIDTH: 768
+    FEEDFORWARD: 768
+    DROPOUT: 0.1
+    REGIONS_PER_CONCEPT: 10  # K of Eq. 12, Fig. 6
+    DIVERGENCE_THRESHOLD: 0.5  # Table VIII
+    ATTENTION_LAYERS: [-1]  # constrained and distilled; from 1, or from the end. Table VII
+  DISTILL:
+    ENABLED: false  # stage 2 turns it on
+    NOISE_REMOVAL: true  # Table V
+    DENOMINATOR: !choice [attention, printed]  # the positive pair's score in Eq. 18's denominator
+
+SOLVER:
+  SOURCES: [boxes]  # what a step holds: boxes, captions
+  IMS_PER_BATCH: 16  # box images per step, over all ranks
+  CAPTIONS_PER_BATCH: 32  # caption images per step, over all ranks
+  IMS_PER_MICRO_BATCH: 0  # most box images in memory at once on a rank; 0: no limit
+  CAPTIONS_PER_MICRO_BATCH: 0
+  OPTIMIZER: !choice [SGD, AdamW]
+  BASE_LR: 0.02
+  MOMENTUM: 0.9  # AdamW: the first beta
+  WEIGHT_DECAY: 0.0001
+  WEIGHT_DECAY_NORM: 0.0
+  LR_SCHEDULER_NAME: !choice [WarmupMultiStepLR, WarmupCosineLR]
+  MAX_ITER: 90000  # per stage
+  STEPS: [60000, 80000]
+  GAMMA: 0.1
+  WARMUP_ITERS: 1000
+  WARMUP_FACTOR: 0.001
+  CLIP_GRADIENTS:
+    ENABLED: false
+    CLIP_TYPE: !choice [value, full_model]  # each value, or the norm of all gradients together
+    CLIP_VALUE: 1.0
+  AMP:
+    ENABLED: false  # autocast on CUDA; ignored elsewhere
+    DTYPE: !choice [auto, bfloat16, float16]  # auto: bfloat16 where the card has it
+  CHECKPOINT_PERIOD: 5000
+  LOG_PERIOD: 20
+
+TEST:
+  DETECTIONS_PER_IMAGE: 100
+  IMS_PER_BATCH: 4  # per rank

@@ -1,0 +1,180 @@
+"""Configs: defaults, YAML files, command-line overrides and per-stage views.
+
+Settings are kept flat, as {"SOLVER.BASE_LR": 0.02}, until they are checked; then they become a
+Detectron2 `CfgNode`. Only keys that the project honours exist, so a typo cannot pass silently.
+"""
+
+import ast
+import copy
+import difflib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from mmcdet.errors import UserError
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    options: list[str]
+
+
+class _DefaultsLoader(yaml.SafeLoader):
+    pass
+
+
+_DefaultsLoader.add_constructor(
+    "!choice", lambda loader, node: _Choice([item.value for item in node.value])
+)
+
+
+def shipped_configs() -> Path:
+    # In a checkout configs/ is beside the package; a wheel has it inside.
+    package = Path(__file__).parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+@functools.cache
+def _defaults() -> Settings:
+    """Our keys, and those in the defaults.yaml of each package that plugs a method in."""
+    texts = [(shipped_configs() / "defaults.yaml").read_text(encoding="utf-8")]
+    for plugin in metadata.entry_points(group="mmcdet.methods"):
+        defaults = resources.files(plugin.load()) / "defaults.yaml"
+        if defaults.is_file():
+            texts.append(defaults.read_text(encoding="utf-8"))
+    settings: Settings = {}
+    for text in texts:
+        settings |= flatten(yaml.load(text, _DefaultsLoader))
+    return settings
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            settings |= flatten(value, f"{prefix}{key}.")
+        else:
+            settings[f"{prefix}{key}"] = value
+    return settings
+
+
+def load_config(config_file: str | Path | None = None, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Read a path or a shipped name, then apply `overrides`: KEY, VALUE, KEY, VALUE, ...
+
+    An override of KEY holds in every stage, whatever the file says under STAGE.
+    """
+    settings = _read_file(str(config_file), Path()) if config_file else {}
+    if len(overrides) % 2:
+        raise UserError(f"Overrides come as KEY VALUE pairs, but got: {list(overrides)}")
+    given = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    settings = {key: value for key, value in settings.items() if _plain_key(key) not in given}
+    return config_from_settings(settings | _checked(given, "the command line"))
+
+
+def config_from_settings(settings: Settings, origin: str = "the config") -> CfgNode:
+    defaults = {
+        key: value.options[0] if isinstance(value, _Choice) else value
+        for key, value in _defaults().items()
+    }
+    tree: dict[str, Any] = {"STAGE": {}}
+    for key, value in (defaults | _checked(settings, origin)).items():
+        *parents, leaf = key.split(".")
+        node = functools.reduce(lambda node, name: node.setdefault(name, {}), parents, tree)
+        node[leaf] = copy.deepcopy(value)
+    cfg = CfgNode(tree)
+    if not cfg.STAGES or len(set(cfg.STAGES)) < len(cfg.STAGES):
+        raise UserError(f"STAGES must list one or more different names, not {cfg.STAGES}.")
+    for stage in cfg.STAGES:
+        if not str(stage).isidentifier():  # it names a folder
+            raise UserError(f"STAGES: {stage!r} must be letters, digits and underscores.")
+    for stage in set(cfg.STAGES) - set(cfg.STAGE) if cfg.STAGE else ():
+        raise UserError(f"STAGES lists {stage!r}, but STAGE defines {', '.join(cfg.STAGE)}.")
+    return cfg
+
+
+def stage_config(cfg: CfgNode, stage: str) -> CfgNode:
+    """The config as it holds during one stage."""
+    shared = {key: value for key, value in flatten(cfg).items() if not key.startswith("STAGE.")}
+    return config_from_settings(shared | flatten(cfg.STAGE.get(stage, {})) | {"STAGES": [stage]})
+
+
+def describe_changes(old: CfgNode, new: CfgNode) -> list[str]:
+    before, after = flatten(old), flatten(new)
+    return [
+        f"{key}: {before.get(key)} -> {after.get(key)}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _plain_key(key: str) -> str:
+    """STAGE.boxes.SOLVER.MAX_ITER -> SOLVER.MAX_ITER"""
+    return key.split(".", 2)[-1] if key.startswith("STAGE.") else key
+
+
+def _read_file(name: str, folder: Path, including: tuple[Path, ...] = ()) -> Settings:
+    path = next((p for p in (folder / name, shipped_configs() / name) if p.is_file()), None)
+    if path is None:
+        shipped = sorted(shipped_configs().glob("*/*.yaml"))
+        names = ", ".join(f"{p.parent.name}/{p.name}" for p in shipped if p.parent.name != "base")
+        raise UserError(f"{name}: no such config. Give a path, or one of: {names}")
+    if path.resolve() in including:
+        raise UserError(f"{path} is its own _BASE_. Break the cycle.")
+    try:
+        tree = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not plain YAML: {error}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold a mapping of config keys.")
+    base = tree.pop("_BASE_", None)
+    inherited = _read_file(base, path.parent, (*including, path.resolve())) if base else {}
+    return inherited | _checked(flatten(tree), str(path))
+
+
+def _checked(settings: Settings, origin: str) -> Settings:
+    return {key: _checked_value(key, value, origin) for key, value in settings.items()}
+
+
+def _checked_value(key: str, value: Any, origin: str) -> Any:
+    default = _defaults().get(_plain_key(key))
+    if default is None:
+        close = difflib.get_close_matches(_plain_key(key).upper(), _defaults(), n=1)
+        hint = f"Did you mean {close[0]}?" if close else "configs/defaults.yaml lists them all."
+        raise UserError(f"Unknown config key {key} in {origin}. {hint}")
+    if isinstance(default, _Choice):
+        if value not in default.options:
+            options = ", ".join(default.options)
+            raise UserError(f"{key} in {origin} is {value!r}. Use one of: {options}.")
+        return value
+    if isinstance(value, str) and not isinstance(default, str):
+        value = _parse_literal(value)
+    if isinstance(default, list):
+        return _as_lists(value if isinstance(value, list | tuple) else [value])
+    if isinstance(default, float) and type(value) is int:
+        return float(value)
+    if type(value) is not type(default):
+        raise UserError(f"{key} in {origin} is {value!r}, but takes a value like {default!r}.")
+    return value
+
+
+def _parse_literal(text: str) -> Any:
+    """Detectron2's users write Python, as in ("a",) or 1e-4; others write YAML, as in [a]."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError:
+            return text
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

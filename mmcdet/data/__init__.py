@@ -1,0 +1,1 @@
+"""Data sets, samples and the steps that they are drawn into."""

@@ -1,0 +1,106 @@
+"""COCO's instance and caption files."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mmcdet.data.records import Annotation, Category, Record
+from mmcdet.errors import UserError
+from mmcdet.files import read_json
+
+
+def read_instances(path: Path) -> tuple[list[Record], list[Category]]:
+    content = read_json(path)
+    with expecting(path, "COCO instances"):
+        records = _image_records(path, content)
+        names = {str(category["id"]): category["name"] for category in content["categories"]}
+        if len(names) < len(content["categories"]):
+            raise UserError(f"{path}: two categories share an id. Give each its own.")
+        for record in records.values():
+            record["objects"] = []
+        for entry in content["annotations"]:
+            name = _referenced(path, entry, "category_id", names)
+            record = _referenced(path, entry, "image_id", records)
+            record["objects"].append(_annotation(path, entry, name))
+        return list(records.values()), _categories(path, content)
+
+
+def read_captions(path: Path) -> list[Record]:
+    """The images that have a caption."""
+    content = read_json(path)
+    with expecting(path, "COCO captions"):
+        records = _image_records(path, content)
+        for entry in content["annotations"]:
+            record = _referenced(path, entry, "image_id", records)
+            if caption := " ".join((entry["caption"] or "").split()):
+                record.setdefault("captions", []).append(caption)
+    return [record for record in records.values() if "captions" in record]
+
+
+@contextlib.contextmanager
+def expecting(path: Path, layout: str) -> Iterator[None]:
+    """Turn what goes wrong in walking a file's JSON into a message about that file."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{path} is not in the {layout} format: {error} is missing.") from error
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is not in the {layout} format: {error}.") from error
+
+
+def _image_records(path: Path, content: dict[str, Any]) -> dict[str, Record]:
+    """By id as text, since some tools write 7 in one list and "7" in the other."""
+    records: dict[str, Record] = {}
+    for image in content["images"]:
+        if str(image["id"]) in records:
+            raise UserError(f"{path}: two images have the id {image['id']!r}. Give each its own.")
+        record = Record(id=image["id"], file=image["file_name"].replace("\\", "/"))
+        if image.get("height") and image.get("width"):
+            record["size"] = [int(image["height"]), int(image["width"])]
+        records[str(image["id"])] = record
+    return records
+
+
+def _referenced(path: Path, entry: dict[str, Any], key: str, known: dict[str, Any]) -> Any:
+    if str(entry[key]) not in known:
+        raise UserError(
+            f"{path}: annotation {entry.get('id')} has {key} {entry[key]!r}, which the file does "
+            "not list. Add it, or remove the annotation."
+        )
+    return known[str(entry[key])]
+
+
+def _annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
+    box = [float(value) for value in entry["bbox"]]
+    if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
+        raise UserError(
+            f"{path}: annotation {entry.get('id')} has the box {entry['bbox']}. "
+            "Write it as [x, y, width, height]."
+        )
+    area = float(entry.get("area") or box[2] * box[3])
+    return Annotation(name=name, bbox=box, area=area, crowd=bool(int(entry.get("iscrowd") or 0)))
+
+
+def _categories(path: Path, content: dict[str, Any]) -> list[Category]:
+    # Roboflow lists the other classes' supercategory as a class, with no box.
+    used = {str(entry["category_id"]) for entry in content["annotations"]}
+    categories: dict[str, Category] = {}
+    for category in content["categories"]:
+        name = category["name"]
+        is_parent = any(
+            other.get("supercategory") == name
+            for other in content["categories"]
+            if other is not category
+        )
+        if (
+            is_parent
+            and category.get("supercategory") == "none"
+            and str(category["id"]) not in used
+        ):
+            continue
+        if name in categories:
+            raise UserError(f"{path}: two categories are named {name!r}. Merge or rename them.")
+        categories[name] = Category(id=category["id"], name=name)
+    return list(categories.values())

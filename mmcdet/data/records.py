@@ -1,0 +1,115 @@
+"""Data sets as they are stored: one JSON record per image, in a memory-mapped file.
+
+Every process on a machine shares that one copy, so loader workers add no memory.
+"""
+
+import json
+import mmap
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+from mmcdet.files import cache_root, digest, replacing
+
+INDEX_VERSION = 1  # raise it when records change meaning
+
+
+class Annotation(TypedDict):
+    name: str
+    bbox: list[float]  # x, y, width, height in pixels
+    area: float
+    crowd: bool
+
+
+class Record(TypedDict):
+    id: int | str  # the data's own
+    file: str  # below the data set's image folder
+    size: NotRequired[list[int]]  # height, width that the boxes were drawn on
+    objects: NotRequired[list[Annotation]]
+    captions: NotRequired[list[str]]
+    mentions: NotRequired[list[list[Any]]]  # per caption, its `Mention`s
+
+
+class Category(TypedDict):
+    id: int | str
+    name: str
+
+
+class RecordFile:
+    """Layout: the records, a header, the int64 offsets of those, and the number of records."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def cached(
+        cls, key: Any, build: Callable[[], tuple[Iterable[Record], dict[str, Any]]]
+    ) -> "RecordFile":
+        """The file for `key`. `build` gives records and a header, which is read after them."""
+        path = cache_root() / "index" / f"{digest(INDEX_VERSION, key)}.records"
+        if not path.is_file():
+            records, header = build()
+            offsets = array("q", [0])
+            with replacing(path) as scratch, scratch.open("wb") as file:
+                for record in records:
+                    offsets.append(offsets[-1] + file.write(_encode(record)))
+                offsets.append(offsets[-1] + file.write(_encode(header)))
+                file.write(offsets.tobytes() + array("q", [len(offsets) - 2]).tobytes())
+        return cls(path)
+
+    @cached_property
+    def header(self) -> dict[str, Any]:
+        return self._decode(len(self))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 2
+
+    def __getitem__(self, index: int) -> Record:
+        return self._decode(range(len(self))[index])
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._decode, range(len(self)))
+
+    def __getstate__(self) -> dict[str, Path]:
+        return {"path": self.path}  # a spawned worker maps the file again
+
+    @cached_property
+    def _bytes(self) -> mmap.mmap:
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        count = array("q", self._bytes[-8:])[0] + 2
+        return np.frombuffer(self._bytes, np.int64, count, len(self._bytes) - 8 * (count + 1))
+
+    def _decode(self, index: int) -> Any:
+        return json.loads(self._bytes[self._offsets[index] : self._offsets[index + 1]])
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    images: Path
+    records: RecordFile
+    novel: tuple[str, ...] = ()  # classes whose boxes are never trained on, and are scored apart
+
+    @property
+    def categories(self) -> list[Category]:
+        return self.records.header.get("categories", [])
+
+    @property
+    def class_names(self) -> list[str]:
+        return [category["name"] for category in self.categories]
+
+    def path_of(self, record: Record) -> Path:
+        return self.images / record["file"]

@@ -1,0 +1,100 @@
+"""Which samples a step holds: a function of (seed, step) alone. Ranks only divide it."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mmcdet.data.images import UnreadableImage
+from mmcdet.data.records import Dataset, Record
+from mmcdet.data.samples import Sample, SampleMaker
+from mmcdet.seeds import derive_seed
+
+MAX_REPLACEMENT_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kind of supervision."""
+
+    name: str
+    datasets: Sequence[Dataset]
+    make_sample: SampleMaker
+    batch_size: int  # over all ranks
+    micro_batch_size: int = 0  # 0: a rank's whole share at once
+
+    def __len__(self) -> int:
+        return sum(len(dataset.records) for dataset in self.datasets)
+
+    def __getitem__(self, index: int) -> tuple[Dataset, Record]:
+        starts = [0, *itertools.accumulate(len(dataset.records) for dataset in self.datasets)]
+        which = bisect.bisect_right(starts, index) - 1
+        return self.datasets[which], self.datasets[which].records[index - starts[which]]
+
+
+@dataclass
+class Share:
+    """One rank's part of one source's batch."""
+
+    source: str
+    seed: int  # the same on every rank
+    batch_size: int
+    micro_batch_size: int
+    samples: list[Sample]
+    unreadable: list[str]  # one message for each image that was replaced
+    # With more ranks than samples, a spare rank runs one sample only to learn the outputs' shapes.
+    is_stand_in: bool = False
+
+
+def share_of(total: int, rank: int, world_size: int) -> range:
+    return range(total * rank // world_size, total * (rank + 1) // world_size)
+
+
+@functools.lru_cache(maxsize=8)
+def _epoch_order(seed: int, size: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(np.arange(size, dtype=np.int32))
+
+
+class Steps(torch.utils.data.Dataset):
+    """`steps[i]` is this rank's share of each source in step i."""
+
+    def __init__(
+        self, sources: Sequence[Source], seed: int, rank: int = 0, world_size: int = 1
+    ) -> None:
+        self.sources = sources
+        self.seed = seed
+        self.rank = rank
+        self.world_size = world_size
+
+    def __getitem__(self, step: int) -> list[Share]:
+        return [self._share(source, step) for source in self.sources]
+
+    def _share(self, source: Source, batch: int) -> Share:
+        positions = share_of(source.batch_size, self.rank, self.world_size)
+        seed = derive_seed(self.seed, source.name, batch)
+        share = Share(
+            source.name, seed, source.batch_size, source.micro_batch_size, [], [], not positions
+        )
+        for position in positions or [0]:
+            epoch, offset = divmod(batch * source.batch_size + position, len(source))
+            order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), len(source))
+            self._add_sample(share, source, int(order[offset]), position)
+        return share
+
+    def _add_sample(self, share: Share, source: Source, index: int, position: int) -> None:
+        """The engine counts the replacements, and stops the run if there are too many."""
+        seed = derive_seed(share.seed, position)
+        for attempt in range(MAX_REPLACEMENT_TRIES):
+            try:
+                sample = source.make_sample(*source[index], seed)
+            except UnreadableImage as error:
+                share.unreadable.append(str(error))
+                index = derive_seed(seed, "replacement", attempt) % len(source)
+            else:
+                sample.position = position
+                share.samples.append(sample)
+                return

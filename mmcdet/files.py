@@ -1,0 +1,53 @@
+"""Writing files safely, and the on-disk cache of derived files."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mmcdet.errors import UserError
+
+
+def cache_root() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("MMCDET_CACHE") or user_cache / "mmcdet")
+
+
+def digest(*parts: Any) -> str:
+    """A name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` on success, so no reader sees half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # given bytes, json handles BOMs and UTF-16
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not UTF-8 JSON: {error}. Export it again.") from error
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=indent, allow_nan=False), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The caption losses. Tensors in, tensors out: they know no detector."""

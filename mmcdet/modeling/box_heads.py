@@ -1,0 +1,153 @@
+"""From feature maps and boxes to one feature vector per box.
+
+Each head takes the maps and one (N, 4) tensor of xyxy boxes per image. It returns two matrices with
+a row per box: `class_width` features to name it, and `box_width` features to refine it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
+from detectron2.modeling.backbone.resnet import BottleneckBlock
+from torch import nn
+
+from mmcdet.errors import UserError
+from mmcdet.modeling.registries import shapes_of
+from mmcdet.modeling.resnet import finish_block, folded, resnet_stage, run_block
+from mmcdet.modeling.roi_align import RoIPooler, box_means
+from mmcdet.modeling.timm_backbone import TimmStage, timm_stages
+
+Features = Mapping[str, torch.Tensor]
+
+
+class PoolingHead(nn.Module):
+    """A head whose first step is RoIAlign on one map."""
+
+    class_width: int
+    box_width: int
+
+    def __init__(self, in_feature: str, stride: int, resolution: int) -> None:
+        super().__init__()
+        self.in_feature = in_feature
+        self.stride = stride
+        self.resolution = resolution
+
+    @classmethod
+    def pooling_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        names = cfg.MODEL.ROI_HEADS.IN_FEATURES
+        return {
+            "in_feature": names[0],
+            "stride": shapes_of(names, input_shape, "MODEL.ROI_HEADS.IN_FEATURES")[0].stride,
+            "resolution": cfg.MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION,
+        }
+
+    def pooler(self, features: torch.Tensor, boxes: list[torch.Tensor], step: int = 1) -> RoIPooler:
+        return RoIPooler.build(features, boxes, self.stride, self.resolution, step)
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class Res5Head(PoolingHead):
+    """Detectron2's C4 head, computed in a cheaper order.
+
+    The first block's `conv1` and shortcut are 1x1, so they commute with RoIAlign: they run once on
+    the map instead of once per box. A strided one reads every second row and column of the pooled
+    map, so only those are pooled.
+    """
+
+    @configurable
+    def __init__(self, *, blocks: Sequence[BottleneckBlock], **pooling: Any) -> None:
+        super().__init__(**pooling)
+        self.res5 = nn.Sequential(*blocks)
+        self.class_width = self.box_width = blocks[-1].out_channels
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return {"blocks": resnet_stage(cfg, level=5), **cls.pooling_config(cfg, input_shape)}
+
+    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        res4 = features[self.in_feature]
+        first, *others = self.res5
+        convs = (first.conv1, first.shortcut)
+        poolers = {step: self.pooler(res4, boxes, step) for step in {c.stride[0] for c in convs}}
+        pooled = []
+        for conv in convs:
+            weight, bias = folded(conv)
+            # The bias comes after pooling, because samples outside the map count as zero.
+            projected = poolers[conv.stride[0]](F.conv2d(res4, weight))
+            pooled.append(projected + bias.to(projected.dtype)[:, None, None])
+        hidden = finish_block(first, *pooled)
+        for block in others:
+            hidden = run_block(block, hidden)
+        return (hidden.mean(dim=(2, 3)),) * 2
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class TimmRes5Head(PoolingHead):
+    """The C4 head for a timm backbone: its last stage, on each pooled box."""
+
+    @configurable
+    def __init__(self, *, stage: TimmStage, **pooling: Any) -> None:
+        super().__init__(**pooling)
+        self.res5 = stage
+        self.class_width = self.box_width = stage.shape.channels
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        if cfg.MODEL.ROI_HEADS.IN_FEATURES != ["res4"]:
+            raise UserError("TimmRes5Head needs MODEL.ROI_HEADS.IN_FEATURES [res4].")
+        return {"stage": timm_stages(cfg)["res5"], **cls.pooling_config(cfg, input_shape)}
+
+    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        res4 = features[self.in_feature]
+        return (self.res5(self.pooler(res4, boxes)(res4)).mean(dim=(2, 3)),) * 2
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class LightHead(PoolingHead):
+    """A head for CPUs. res5 has run once, in the backbone, and is only averaged over each box.
+
+    A small MLP on the first input map sees where the box's edges lie. The other maps' means, which
+    say what is in it, are added for naming.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        in_channels: int,
+        averaged: dict[str, ShapeSpec],
+        width: int,
+        dropout: float,
+        **pooling: Any,
+    ) -> None:
+        super().__init__(**pooling)
+        self.averaged = averaged
+        self.layout = nn.Sequential(
+            nn.Linear(in_channels * self.resolution**2, width), nn.LayerNorm(width), nn.ReLU()
+        )
+        self.dropout = nn.Dropout(dropout)
+        self.box_width = width
+        self.class_width = width + sum(shape.channels for shape in averaged.values())
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        pooling = cls.pooling_config(cfg, input_shape)
+        pooled, *averaged = cfg.MODEL.ROI_HEADS.IN_FEATURES
+        return {
+            "in_channels": input_shape[pooled].channels,
+            "averaged": {name: input_shape[name] for name in averaged},
+            "width": cfg.MODEL.ROI_BOX_HEAD.FC_DIM,
+            "dropout": cfg.MODEL.ROI_BOX_HEAD.DROPOUT,
+            **pooling,
+        }
+
+    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        fine = features[self.in_feature]
+        layout = self.layout(self.pooler(fine, boxes)(fine).permute(0, 2, 3, 1).flatten(1))
+        means = [box_means(features[name], boxes, s.stride) for name, s in self.averaged.items()]
+        means = [F.layer_norm(mean, mean.shape[1:]) for mean in means]
+        return self.dropout(torch.cat([layout, *means], dim=1)), layout

@@ -1,0 +1,131 @@
+"""What every detector shares: batching, the vocabulary, and Detectron2's calling convention.
+
+Shapes: K classes, D text width. Boxes are xyxy pixels.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postprocess
+from detectron2.structures import ImageList, Instances
+from torch import nn
+
+from mmcdet.data.images import padded_size
+from mmcdet.data.samples import Sample, SampleText
+from mmcdet.modeling.registries import registered
+
+
+@dataclass
+class Target:
+    boxes: torch.Tensor  # (N, 4)
+    labels: torch.Tensor  # (N,) indices into the class vectors
+    rng: torch.Generator  # the sample's own, on the CPU, for anchor and RoI sampling
+
+
+class OpenVocabularyDetector(nn.Module, ABC):
+    pixel_mean: torch.Tensor
+    pixel_std: torch.Tensor
+    class_vectors: torch.Tensor  # (K, D) unit vectors
+
+    def __init__(
+        self, backbone: Backbone, pixel_mean: Sequence[float], pixel_std: Sequence[float]
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.class_names: list[str] = []
+        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).float()[:, None, None], False)
+        self.register_buffer("pixel_std", torch.tensor(pixel_std).float()[:, None, None], False)
+        self.register_buffer("class_vectors", torch.zeros(0, 0), False)
+
+    @abstractmethod
+    def _detect(self, images: ImageList, class_vectors: torch.Tensor) -> list[Instances]:
+        """`pred_boxes`, `scores` and `pred_classes`, best first, on the resized images."""
+
+    @abstractmethod
+    def _box_sums(
+        self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Numerators and denominators of the detection losses, added over the images."""
+
+    @abstractmethod
+    def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The detection losses, from `box_sums` added over the whole batch."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def set_vocabulary(self, names: Sequence[str], vectors: torch.Tensor) -> None:
+        self.class_names = list(names)
+        self.class_vectors = vectors.detach().to(self.device)
+
+    def batches(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], ImageList]]:
+        """Normalised images of one padded size at a time, with their indices in `samples`."""
+        groups = defaultdict(list)
+        for index, sample in enumerate(samples):
+            size = padded_size(sample.padded_size, max(self.backbone.size_divisibility, 1))
+            groups[size].append(index)
+        for size, indices in groups.items():
+            pixels = torch.zeros(len(indices), *size, 3, device=self.device).permute(0, 3, 1, 2)
+            sizes = [(samples[i].image.shape[1], samples[i].image.shape[2]) for i in indices]
+            for canvas, index, (height, width) in zip(pixels, indices, sizes, strict=True):
+                image = samples[index].image.to(self.device, non_blocking=True)
+                canvas[:, :height, :width] = (image - self.pixel_mean) / self.pixel_std
+            yield indices, ImageList(pixels, sizes)
+
+    def box_sums(
+        self, samples: Sequence[Sample], labels: Sequence[torch.Tensor], class_vectors: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        targets = [
+            Target(
+                sample.boxes.to(self.device),
+                sample_labels.to(self.device),
+                torch.Generator().manual_seed(sample.text.seed),
+            )
+            for sample, sample_labels in zip(samples, labels, strict=True)
+        ]
+        parts = [
+            self._box_sums(images, [targets[i] for i in indices], class_vectors)
+            for indices, images in self.batches(samples)
+        ]
+        return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+
+    @torch.no_grad()
+    def detect(
+        self, samples: Sequence[Sample], class_vectors: torch.Tensor | None = None
+    ) -> list[Instances]:
+        """Detections on the original pictures; by default, of the model's own vocabulary."""
+        vectors = self.class_vectors if class_vectors is None else class_vectors
+        found = {}
+        for indices, images in self.batches(samples):
+            found.update(zip(indices, self._detect(images, vectors), strict=True))
+        return [detector_postprocess(found[i], *s.original_size) for i, s in enumerate(samples)]
+
+    def forward(self, batched_inputs: Sequence[Mapping[str, Any]]) -> Any:
+        """Detectron2's convention: detections in eval mode, and a dict of losses in training."""
+        samples = [_as_sample(entry, self.training) for entry in batched_inputs]
+        if not self.training:
+            return [{"instances": instances} for instances in self.detect(samples)]
+        labels = [entry["instances"].gt_classes for entry in batched_inputs]
+        return self.box_losses(self.box_sums(samples, labels, self.class_vectors))
+
+
+def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:
+    height, width = entry["image"].shape[1:]
+    sample = Sample(entry["image"], (height, width), SampleText(seed=0))
+    sample.original_size = (entry.get("height", height), entry.get("width", width))
+    if training:
+        sample.text = SampleText(seed=int(torch.randint(2**31, ())))
+        sample.boxes = entry["instances"].gt_boxes.tensor
+    return sample
+
+
+def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
+    """On the CPU, with no vocabulary yet."""
+    build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
+    return build(cfg, text_width).to(memory_format=torch.channels_last)

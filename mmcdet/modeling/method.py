@@ -1,0 +1,96 @@
+"""What a training method gives the engine.
+
+A step's losses must not depend on how it is divided among ranks and micro-batches. So each source
+of supervision has an `Objective` whose forward pass comes in three phases, and the engine does all
+the sharing between them (see mmcdet/engine/step.py).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils.registry import Registry
+from torch import nn
+
+from mmcdet.data.samples import Sample, SampleText
+from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.registries import registered
+from mmcdet.text.concepts import ConceptVocabulary
+from mmcdet.text.encoders import TextEncoder
+
+METHOD_REGISTRY = Registry("METHOD")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One source's part of a step, the same on every rank."""
+
+    seed: int
+    texts: Sequence[SampleText]  # by `Sample.position`
+    embed_names: Callable[[Sequence[str]], torch.Tensor]  # -> (names, width) unit vectors
+
+
+@dataclass
+class Partial:
+    """What one micro-batch contributes. Keys and shapes must not depend on its samples."""
+
+    sums: dict[str, torch.Tensor] = field(default_factory=dict)  # scalars, added over the batch
+    rows: dict[str, torch.Tensor] = field(default_factory=dict)  # (samples, ...), stacked over it
+
+
+@dataclass
+class Losses:
+    terms: dict[str, torch.Tensor]  # weighted; the engine minimises their sum
+    diagnostics: dict[str, torch.Tensor] = field(default_factory=dict)  # only logged
+
+
+class Objective[Context](ABC):
+    @abstractmethod
+    def prepare(self, batch: Batch) -> Context:
+        """What belongs to the whole batch: text vectors, sampled classes."""
+
+    @abstractmethod
+    def encode(self, samples: Sequence[Sample], context: Context) -> Partial:
+        """Run one micro-batch. It may be called twice, with the same random state."""
+
+    @abstractmethod
+    def losses(self, totals: Mapping[str, torch.Tensor], context: Context) -> Losses:
+        """From the whole batch's sums and rows. No parameter takes part here."""
+
+
+class Method(nn.Module):
+    """A detector with everything that only training needs.
+
+    Subclasses are built as `cls(cfg, detector, text_encoder, concepts)`, and fill `objectives`.
+    """
+
+    def __init__(
+        self,
+        detector: OpenVocabularyDetector,
+        text_encoder: TextEncoder,
+        concepts: ConceptVocabulary,
+    ) -> None:
+        super().__init__()
+        self.detector = detector
+        self.text_encoder = text_encoder
+        self.concepts = concepts
+        self.extras = nn.ModuleDict()  # trained, but not part of the final model
+        self.objectives: dict[str, Objective[Any]] = {}  # by source
+
+    def train(self, mode: bool = True) -> "Method":
+        super().train(mode)
+        self.text_encoder.eval()  # a name keeps one vector
+        return self
+
+
+def build_method(
+    cfg: CfgNode,
+    detector: OpenVocabularyDetector,
+    text_encoder: TextEncoder,
+    concepts: ConceptVocabulary,
+) -> Method:
+    method_class = registered(METHOD_REGISTRY, "MODEL.METHOD", cfg.MODEL.METHOD)
+    return method_class(cfg, detector, text_encoder, concepts)

@@ -1,0 +1,39 @@
+"""The text classifier and the class-agnostic box regressor.
+
+Shapes: N boxes, K classes, D text width.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class TextClassifier(nn.Module):
+    """logit = scale x cosine(projected region, text vector), with no bias: MMC-Det Eq. 1."""
+
+    def __init__(self, in_width: int, text_width: int, scale: float) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_width, text_width)
+        self.scale = scale
+
+    def embed(self, features: torch.Tensor) -> torch.Tensor:
+        """(N, D) unit vectors in the text space."""
+        return F.normalize(self.linear(features).float(), dim=-1)
+
+    def forward(self, features: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        """(N, K)"""
+        regions = self.embed(features)
+        with torch.autocast(features.device.type, enabled=False):
+            return self.scale * regions @ class_vectors.T
+
+
+class BoxPredictor(nn.Module):
+    def __init__(self, class_width: int, box_width: int, text_width: int, scale: float) -> None:
+        super().__init__()
+        self.cls_score = TextClassifier(class_width, text_width, scale)
+        hidden, last = nn.Linear(box_width, box_width), nn.Linear(box_width, 4)
+        nn.init.kaiming_uniform_(hidden.weight, a=1)
+        nn.init.normal_(last.weight, std=0.001)
+        nn.init.zeros_(hidden.bias)
+        nn.init.zeros_(last.bias)
+        self.bbox_pred = nn.Sequential(hidden, nn.ReLU(), last)

@@ -1,0 +1,103 @@
+"""The two-stage student: proposals, then a head that names them with text vectors.
+
+Shapes: B images, R regions, D text width. Boxes are xyxy pixels on the resized image.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import ImageList, Instances
+
+from mmcdet.data.samples import Sample
+from mmcdet.modeling.detector import OpenVocabularyDetector, Target
+from mmcdet.modeling.registries import build_backbone
+from mmcdet.modeling.roi_heads import TextROIHeads
+from mmcdet.modeling.rpn import ProposalNetwork
+
+
+@dataclass
+class Regions:
+    """All that the teacher and the caption losses know of a student."""
+
+    vectors: torch.Tensor  # (B, R, D) unit vectors, zero in the padding
+    boxes: torch.Tensor  # (B, R, 4) xyxy, as fractions of the image's sides
+    mask: torch.Tensor  # (B, R), False in the padding
+    whole_image: torch.Tensor  # (B, D)
+
+    def __getitem__(self, images: torch.Tensor) -> "Regions":
+        return Regions(*(tensor[images] for tensor in vars(self).values()))
+
+
+@META_ARCH_REGISTRY.register()
+class TextRCNN(OpenVocabularyDetector):
+    @configurable
+    def __init__(
+        self, *, proposal_generator: ProposalNetwork, roi_heads: TextROIHeads, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        self.proposal_generator = proposal_generator
+        self.roi_heads = roi_heads
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
+        backbone = build_backbone(cfg)
+        return {
+            "backbone": backbone,
+            "proposal_generator": ProposalNetwork(cfg, backbone.output_shape()),
+            "roi_heads": TextROIHeads(cfg, backbone.output_shape(), text_width),
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+        }
+
+    def _box_sums(
+        self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        features = self.backbone(images.tensor)
+        outputs = self.proposal_generator(features)
+        proposals = [p.boxes for p in self.proposal_generator.propose(outputs, images.image_sizes)]
+        sums = self.proposal_generator.sums(outputs, targets)
+        return sums | self.roi_heads.sums(features, proposals, targets, class_vectors)
+
+    def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)
+
+    def _detect(self, images: ImageList, class_vectors: torch.Tensor) -> list[Instances]:
+        features = self.backbone(images.tensor)
+        proposals = self._proposals(images, features)
+        return self.roi_heads.detect(features, proposals, images.image_sizes, class_vectors)
+
+    @torch.no_grad()
+    def _proposals(
+        self, images: ImageList, features: Mapping[str, torch.Tensor], count: int | None = None
+    ) -> list[torch.Tensor]:
+        outputs = self.proposal_generator(features)
+        return [
+            p.boxes for p in self.proposal_generator.propose(outputs, images.image_sizes, count)
+        ]
+
+    def regions(self, samples: Sequence[Sample], count: int) -> Regions:
+        """Each image's `count` best proposals and its whole-image box, in the text space."""
+        order, vectors, fractions = [], [], []
+        for indices, images in self.batches(samples):
+            features = self.backbone(images.tensor)
+            sides = images.tensor.new_tensor([[w, h, w, h] for h, w in images.image_sizes])
+            whole = sides * sides.new_tensor([0, 0, 1, 1])
+            proposals = self._proposals(images, features, count)
+            boxes = [torch.cat(pair) for pair in zip(whole[:, None], proposals, strict=True)]
+            order += indices
+            vectors += self.roi_heads.embed(features, boxes).split([len(b) for b in boxes])
+            fractions += map(torch.div, boxes, sides)
+
+        def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
+            by_sample = [parts[order.index(i)] for i in range(len(samples))]
+            return torch.stack(
+                [F.pad(part, (0, 0, 0, 1 + count - len(part))) for part in by_sample]
+            )
+
+        all_vectors, all_boxes = stacked(vectors), stacked(fractions)[:, 1:]
+        return Regions(all_vectors[:, 1:], all_boxes, all_boxes[..., 2] > 0, all_vectors[:, 0])

@@ -1,0 +1,80 @@
+"""Detectron2's ResNet with each FrozenBN folded into its convolution: same weights, same results."""
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.layers import Conv2d, ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, ResNet
+from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
+
+from mmcdet.errors import UserError
+
+BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+
+
+def folded(conv: Conv2d) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight and bias of a convolution and its FrozenBN taken together."""
+    norm = conv.norm
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+
+
+def run_conv(conv: Conv2d, features: torch.Tensor) -> torch.Tensor:
+    return F.conv2d(features, *folded(conv), conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def finish_block(block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+    """A bottleneck block from the outputs of its `conv1` and its shortcut."""
+    hidden = run_conv(block.conv2, hidden.relu_()).relu_()
+    return run_conv(block.conv3, hidden).add_(skip).relu_()
+
+
+def run_block(block: BottleneckBlock, features: torch.Tensor) -> torch.Tensor:
+    skip = features if block.shortcut is None else run_conv(block.shortcut, features)
+    return finish_block(block, run_conv(block.conv1, features), skip)
+
+
+class FoldedResNet(ResNet):
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        features = run_conv(self.stem.conv1, images).relu_()
+        features = F.max_pool2d(features, kernel_size=3, stride=2, padding=1)
+        outputs = {}
+        for name, stage in zip(self.stage_names, self.stages, strict=True):
+            for block in stage:
+                features = run_block(block, features)
+            outputs[name] = features
+        return {name: outputs[name] for name in self.output_shape()}
+
+
+def resnet_stage(cfg: CfgNode, level: int) -> list[BottleneckBlock]:
+    """The blocks of res2, res3, res4 or res5."""
+    resnets, widening = cfg.MODEL.RESNETS, 2 ** (level - 2)
+    if resnets.DEPTH not in BLOCKS_PER_STAGE:
+        raise UserError(
+            f"MODEL.RESNETS.DEPTH must be one of {list(BLOCKS_PER_STAGE)}; or use timm."
+        )
+    count = BLOCKS_PER_STAGE[resnets.DEPTH][level - 2]
+    out_channels = resnets.RES2_OUT_CHANNELS * widening
+    return ResNet.make_stage(
+        BottleneckBlock,
+        count,
+        stride_per_block=[1 if level == 2 else 2] + [1] * (count - 1),
+        in_channels=resnets.STEM_OUT_CHANNELS if level == 2 else out_channels // 2,
+        bottleneck_channels=resnets.NUM_GROUPS * resnets.WIDTH_PER_GROUP * widening,
+        out_channels=out_channels,
+        num_groups=resnets.NUM_GROUPS,
+        norm="FrozenBN",
+        stride_in_1x1=resnets.STRIDE_IN_1X1,
+    )
+
+
+@BACKBONE_REGISTRY.register()
+def build_folded_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FoldedResNet:
+    resnets = cfg.MODEL.RESNETS
+    last_level = int(max(resnets.OUT_FEATURES)[-1])
+    return FoldedResNet(
+        BasicStem(input_shape.channels, resnets.STEM_OUT_CHANNELS, norm="FrozenBN"),
+        [resnet_stage(cfg, level) for level in range(2, last_level + 1)],
+        out_features=resnets.OUT_FEATURES,
+        freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT,
+    )

@@ -1,0 +1,222 @@
+"""BERT and CLIP behind one interface.
+
+Shapes: N texts, L tokens, D width.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from torch import nn
+
+from mmcdet.errors import UserError
+from mmcdet.text.names import normalize_name
+
+TokenIds = tuple[int, ...]  # without the start and end tokens
+
+CACHED_TEXTS = 20_000
+CACHE_BATCH = 4
+NAME_BATCH = 256
+
+
+@dataclass
+class Tokens:
+    """Encoded texts, each laid out as start token, words, end token, padding."""
+
+    states: torch.Tensor  # (N, L, D), zero in the padding
+    lengths: torch.Tensor  # (N,), counting the start and end tokens
+
+    @property
+    def is_token(self) -> torch.Tensor:
+        """(N, L), False in the padding."""
+        return (
+            torch.arange(self.states.shape[1], device=self.lengths.device) < self.lengths[:, None]
+        )
+
+    @property
+    def is_word(self) -> torch.Tensor:
+        """(N, L), False in the padding and at the start and end tokens."""
+        positions = torch.arange(self.states.shape[1], device=self.lengths.device)
+        return (positions > 0) & (positions < self.lengths[:, None] - 1)
+
+
+class TextEncoder(nn.Module, ABC):
+    width: int
+    start_id: int
+    end_id: int
+    mask_id: int
+
+    def __init__(self, prompts: Sequence[str], max_tokens: int, cache: bool) -> None:
+        super().__init__()
+        if not prompts or any(str(prompt).count("{}") != 1 for prompt in prompts):
+            raise UserError(f'Each of TEXT.PROMPTS needs one {{}}, as in "a {{}}". Got {prompts}.')
+        self.prompts = list(prompts)
+        self.max_words = max_tokens - 2
+        self._cache: OrderedDict[TokenIds, torch.Tensor] | None = OrderedDict() if cache else None
+
+    @abstractmethod
+    def tokenize(self, text: str) -> TokenIds:
+        """The spelling of a special token in `text` is ordinary text."""
+
+    @abstractmethod
+    def _states(self, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+        """(N, L), (N, L) -> (N, L, D)"""
+
+    @abstractmethod
+    def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
+        """(N, D) for prompts whose names lie at the half-open token spans (N, 2)."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def encode_captions(self, captions: Sequence[str]) -> Tokens:
+        return self.encode([self.tokenize(caption)[: self.max_words] for caption in captions])
+
+    def mask(self, caption: str, spans: Sequence[tuple[int, int]]) -> tuple[TokenIds, int]:
+        """Replace each character span by one mask token. Also gives the first one's position.
+
+        This comes before the encoder: masking its output would leave the word in its context.
+        """
+        bounds = [0, *itertools.chain.from_iterable(spans), len(caption)]
+        pieces = [self.tokenize(caption[a:b]) for a, b in itertools.batched(bounds, 2)]
+        ids = pieces[0] + tuple(i for piece in pieces[1:] for i in (self.mask_id, *piece))
+        # A long caption is cut around the mask, so that the mask is never what is lost.
+        start = max(0, min(len(pieces[0]) - self.max_words // 2, len(ids) - self.max_words))
+        return ids[start : start + self.max_words], len(pieces[0]) - start + 1
+
+    def encode_names(self, names: Sequence[str]) -> torch.Tensor:
+        """(N, D) unit vectors. Class names and concepts both come through here."""
+        vectors = [torch.zeros(0, self.width, device=self.device)]
+        for batch in itertools.batched(map(normalize_name, names), NAME_BATCH):
+            name_ids = [self.tokenize(name) for name in batch]
+            prompted = [self._encode_prompted(name_ids, prompt) for prompt in self.prompts]
+            vectors.append(F.normalize(sum(prompted[1:], prompted[0]), dim=-1))
+        return torch.cat(vectors)
+
+    def _encode_prompted(self, name_ids: Sequence[TokenIds], prompt: str) -> torch.Tensor:
+        before, after = map(self.tokenize, prompt.split("{}"))
+        room = max(self.max_words - len(before) - len(after), 1)
+        name_ids = [ids[:room] for ids in name_ids]
+        tokens = self._encode_batch([before + ids + after for ids in name_ids])
+        spans = [(len(before) + 1, len(before) + 1 + len(ids)) for ids in name_ids]
+        return F.normalize(self._pool(tokens, torch.tensor(spans, device=self.device)), dim=-1)
+
+    def encode(self, texts: Sequence[TokenIds]) -> Tokens:
+        if self._cache is None:
+            return self._encode_batch(texts)
+        # Batches of one length and size give a text the same bits whatever it is batched with, so
+        # a resumed run, whose cache starts empty, continues exactly.
+        missing = sorted({ids for ids in texts if ids not in self._cache}, key=len)
+        for _, same_length in itertools.groupby(missing, key=len):
+            for batch in itertools.batched(same_length, CACHE_BATCH):
+                filled = self._encode_batch((batch * CACHE_BATCH)[:CACHE_BATCH])
+                self._cache.update(zip(batch, filled.states, strict=False))
+        for ids in texts:
+            self._cache.move_to_end(ids)
+        states = nn.utils.rnn.pad_sequence([self._cache[ids] for ids in texts], batch_first=True)
+        while len(self._cache) > CACHED_TEXTS:
+            self._cache.popitem(last=False)
+        return Tokens(states, torch.tensor([len(ids) + 2 for ids in texts], device=self.device))
+
+    def _encode_batch(self, texts: Sequence[TokenIds]) -> Tokens:
+        longest = max(map(len, texts))
+        rows = [(self.start_id, *ids, self.end_id) + (0,) * (longest - len(ids)) for ids in texts]
+        ids = torch.tensor(rows, device=self.device)
+        lengths = torch.tensor([len(text) + 2 for text in texts], device=self.device)
+        is_token = torch.arange(longest + 2, device=self.device) < lengths[:, None]
+        return Tokens(self._states(ids, is_token).float() * is_token[..., None], lengths)
+
+
+class BertEncoder(TextEncoder):
+    """A name's vector is the mean over its own word pieces."""
+
+    def __init__(
+        self, model: str, static: bool, prompts: Sequence[str], max_tokens: int, cache: bool = False
+    ) -> None:
+        from transformers import AutoTokenizer, BertModel, logging
+
+        super().__init__(prompts, max_tokens, cache)
+        logging.set_verbosity_error()  # it would list the pre-training heads that go unused
+        logging.disable_progress_bar()
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        self.start_id, self.end_id = tokenizer.cls_token_id, tokenizer.sep_token_id
+        self.mask_id = tokenizer.mask_token_id
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._tokenizer.encode_special_tokens = True
+        bert = BertModel.from_pretrained(model, add_pooling_layer=False)
+        self.width = bert.config.hidden_size
+        self.static = static
+        self.network = bert.get_input_embeddings() if static else bert
+
+    def tokenize(self, text: str) -> TokenIds:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _states(self, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+        if self.static:
+            return self.network(ids)
+        return self.network(input_ids=ids, attention_mask=is_token).last_hidden_state
+
+    def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(tokens.states.shape[1], device=self.device)
+        in_name = (positions >= name_spans[:, :1]) & (positions < name_spans[:, 1:])
+        return (tokens.states * in_name[..., None]).sum(dim=1)  # the caller normalises
+
+
+class ClipEncoder(TextEncoder):
+    """Each token's state goes through CLIP's final projection. A name's vector is the end token's."""
+
+    def __init__(
+        self, model: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
+    ) -> None:
+        import open_clip
+
+        super().__init__(prompts, max_tokens, cache)
+        source = f"local-dir:{model}" if Path(model).is_dir() else f"hf-hub:{model}"
+        self.network = open_clip.create_model(source)
+        del self.network.visual, self.network.logit_scale
+        self._tokenizer = open_clip.SimpleTokenizer()
+        self.start_id, self.end_id = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
+        (self.mask_id,) = self._tokenizer.encode("#")
+        self.width = self.network.text_projection.shape[1]
+        self.max_words = min(self.max_words, self.network.context_length - 2)
+
+    def tokenize(self, text: str) -> TokenIds:
+        special = (self.start_id, self.end_id)
+        return tuple(i for i in self._tokenizer.encode(text) if i not in special)
+
+    def _states(self, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+        # Attention is causal, so padding reaches no token and CLIP's 77 positions are not needed.
+        clip, length = self.network, ids.shape[1]
+        states = clip.token_embedding(ids) + clip.positional_embedding[:length]
+        states = clip.transformer(states, attn_mask=clip.attn_mask[:length, :length])
+        return clip.ln_final(states) @ clip.text_projection
+
+    def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
+        return tokens.states[torch.arange(len(tokens.lengths)), tokens.lengths - 1]
+
+
+def build_text_encoder(cfg: CfgNode) -> TextEncoder:
+    """Frozen, on the CPU."""
+    text = cfg.TEXT
+    if text.ENCODER == "clip" and text.STATES == "static":
+        raise UserError("TEXT.STATES static is for BERT. Use contextual with CLIP.")
+    shared = (text.PROMPTS, text.MAX_TOKENS, text.CACHE)
+    try:
+        encoder = (
+            BertEncoder(text.MODEL, text.STATES == "static", *shared)
+            if text.ENCODER == "bert"
+            else ClipEncoder(text.MODEL, *shared)
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"TEXT.MODEL: cannot load {text.MODEL} as {text.ENCODER}: {str(error).splitlines()[0]}"
+            "\nGive a Hugging Face name that this machine can download, or a folder."
+        ) from error
+    return encoder.requires_grad_(False).eval()
