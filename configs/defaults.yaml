@@ -38,6 +38,7 @@ TEXT:
   STATES: !choice [contextual, static]  # last hidden states, or BERT's input word embeddings
   PROMPTS: ["a {}"]  # a name's vector is the mean over these
   MAX_TOKENS: 64  # longer texts are cut
+  TRAINABLE: false  # at SOLVER.TEXT_LR_FACTOR times the rate
   CACHE: false  # remember encoded texts in memory; pays where captions repeat
 
 CONCEPTS:
@@ -133,18 +134,23 @@ MMCDET:
     DENOMINATOR: !choice [attention, printed]  # the positive pair's score in Eq. 18's denominator
 
 SOLVER:
-  SOURCES: [boxes]  # what a step holds: boxes, captions
+  SOURCES: [boxes]  # the kinds of data to train on: boxes, captions
+  # together: every step holds a batch of each source, and their losses are averaged.
+  # alternate: a step holds one source, so interleaved that all finish an epoch together.
+  MIXING: !choice [together, alternate]
   IMS_PER_BATCH: 16  # box images per step, over all ranks
   CAPTIONS_PER_BATCH: 32  # caption images per step, over all ranks
   IMS_PER_MICRO_BATCH: 0  # most box images in memory at once on a rank; 0: no limit
   CAPTIONS_PER_MICRO_BATCH: 0
   OPTIMIZER: !choice [SGD, AdamW]
   BASE_LR: 0.02
+  TEXT_LR_FACTOR: 0.1
   MOMENTUM: 0.9  # AdamW: the first beta
   WEIGHT_DECAY: 0.0001
   WEIGHT_DECAY_NORM: 0.0
   LR_SCHEDULER_NAME: !choice [WarmupMultiStepLR, WarmupCosineLR]
   MAX_ITER: 90000  # per stage
+  EPOCHS: 0.0  # if not 0, replaces MAX_ITER: passes over the source that takes the most steps
   STEPS: [60000, 80000]
   GAMMA: 0.1
   WARMUP_ITERS: 1000

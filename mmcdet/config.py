@@ -71,7 +71,14 @@ def load_config(config_file: str | Path | None = None, overrides: Sequence[Any] 
 
     An override of KEY holds in every stage, whatever the file says under STAGE.
     """
-    settings = _read_file(str(config_file), Path()) if config_file else {}
+    return _overridden(_read_file(str(config_file), Path()) if config_file else {}, overrides)
+
+
+def with_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:
+    return _overridden(flatten(cfg), overrides)
+
+
+def _overridden(settings: Settings, overrides: Sequence[Any]) -> CfgNode:
     if len(overrides) % 2:
         raise UserError(f"Overrides come as KEY VALUE pairs, but got: {list(overrides)}")
     given = dict(zip(overrides[::2], overrides[1::2], strict=True))
@@ -95,8 +102,10 @@ def config_from_settings(settings: Settings, origin: str = "the config") -> CfgN
     for stage in cfg.STAGES:
         if not str(stage).isidentifier():  # it names a folder
             raise UserError(f"STAGES: {stage!r} must be letters, digits and underscores.")
-    for stage in set(cfg.STAGES) - set(cfg.STAGE) if cfg.STAGE else ():
-        raise UserError(f"STAGES lists {stage!r}, but STAGE defines {', '.join(cfg.STAGE)}.")
+    # A stage needs no section, and a section may go unused. Both at once is a misspelt name.
+    undefined, unused = set(cfg.STAGES) - set(cfg.STAGE), set(cfg.STAGE) - set(cfg.STAGES)
+    if undefined and unused:
+        raise UserError(f"STAGES lists {min(undefined)}, but STAGE has {', '.join(cfg.STAGE)}.")
     return cfg
 
 

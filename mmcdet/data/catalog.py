@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import ovcoco
+from mmcdet.data import ovcoco, scenes
 from mmcdet.errors import UserError
 
 
@@ -54,12 +54,35 @@ def builtin_specs() -> dict[str, DataSpec]:
     return {spec.name: spec for spec in specs}
 
 
+def demo_specs(folder: Path) -> dict[str, DataSpec]:
+    """For a folder that `scenes.write_scenes` wrote."""
+
+    def spec(name: str, split: str, *kinds: str, novel: Sequence[str] = ()) -> DataSpec:
+        files = {kind: str(folder / "annotations" / f"{kind}_{split}.json") for kind in kinds}
+        boxes, captions = files.get("instances", ""), files.get("captions", "")
+        return DataSpec(name, str(folder / split), boxes, captions, novel=novel)
+
+    specs = [
+        spec("demo_boxes", "boxes", "instances"),
+        spec("demo_captions", "captions", "captions"),
+        spec("demo_val", "val", "instances", novel=scenes.NOVEL),
+        spec("demo_val_captions", "val", "instances", "captions"),
+    ]
+    return {spec.name: spec for spec in specs}
+
+
+DEMO_NAMES = tuple(demo_specs(Path()))
+
+
 def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
     """A built-in name, or `DataSpec`'s fields; `like: NAME` fills the rest from a built-in one."""
     if not isinstance(entry, Mapping):
         builtin = builtin_specs()
+        if entry in DEMO_NAMES:
+            return demo_specs(scenes.cached_scenes())[entry]
         if entry not in builtin:
-            raise UserError(f"Unknown data set {entry!r}. Built in: {', '.join(builtin)}.")
+            names = ", ".join([*builtin, *DEMO_NAMES])
+            raise UserError(f"Unknown data set {entry!r}. Built in: {names}.")
         return builtin[entry]
     fields = dict(entry)
     if "like" in fields:

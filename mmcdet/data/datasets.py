@@ -43,13 +43,18 @@ def _load_boxes(
                 for annotation in record["objects"]
                 if annotation["name"] in wanted and not (for_training and annotation["crowd"])
             ]
+        left_out = {
+            "image_id": [r["id"] for r in records if not (keep_empty or r["objects"])],
+            "category_id": [c["id"] for c in categories if c["name"] not in wanted],
+        }
         records = [record for record in records if keep_empty or record["objects"]]
         boxes = Counter(box["name"] for record in records for box in record["objects"])
         if not boxes:
             raise UserError(f"{path} has no box of the wanted classes.")
         if for_training:  # a class with no box would only ever be a negative
             wanted = set(boxes)
-        return records, {"categories": [c for c in categories if c["name"] in wanted]}
+        categories = [category for category in categories if category["name"] in wanted]
+        return records, {"categories": categories, "left_out": left_out}
 
     key = ["boxes", file_digest(path), spec.classes, spec.novel, keep_empty, for_training]
     return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build), tuple(spec.novel))
@@ -86,7 +91,7 @@ def _with_mentions(records: Sequence[Record]) -> Iterator[Record]:
 def _annotation_file(spec: DataSpec, kind: str) -> Path:
     if not getattr(spec, kind):
         raise UserError(f"The data set {spec.name} has no {kind}. Name one that has.")
-    check_present([spec])
+    check_present([dataclasses.replace(spec, images="")])  # scoring predictions needs no pictures
     return Path(getattr(spec, kind))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 1  # raise it when records change meaning
+INDEX_VERSION = 2  # raise it when records change meaning
 
 
 class Annotation(TypedDict):

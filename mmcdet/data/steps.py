@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,10 @@ class Source:
 
     def __len__(self) -> int:
         return sum(len(dataset.records) for dataset in self.datasets)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return math.ceil(len(self) / self.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Dataset, Record]:
         starts = [0, *itertools.accumulate(len(dataset.records) for dataset in self.datasets)]
@@ -63,15 +68,32 @@ class Steps(torch.utils.data.Dataset):
     """`steps[i]` is this rank's share of each source in step i."""
 
     def __init__(
-        self, sources: Sequence[Source], seed: int, rank: int = 0, world_size: int = 1
+        self,
+        sources: Sequence[Source],
+        seed: int,
+        rank: int = 0,
+        world_size: int = 1,
+        alternate: bool = False,
     ) -> None:
         self.sources = sources
         self.seed = seed
         self.rank = rank
         self.world_size = world_size
+        self.alternate = alternate
+        # When sources alternate, each one's batches lie evenly spread over the epoch.
+        counts = [source.batches_per_epoch for source in sources]
+        turns = np.concatenate([(np.arange(n) + 0.5) / n for n in counts]).argsort(kind="stable")
+        self._source_by_turn = np.repeat(np.arange(len(counts)), counts)[turns]
+        self._batch_by_turn = np.concatenate([np.arange(n) for n in counts])[turns]
+        self.per_epoch = sum(counts) if alternate else max(counts)
 
     def __getitem__(self, step: int) -> list[Share]:
-        return [self._share(source, step) for source in self.sources]
+        if not self.alternate:
+            return [self._share(source, step) for source in self.sources]
+        epoch, turn = divmod(step, self.per_epoch)
+        source = self.sources[self._source_by_turn[turn]]
+        batch = epoch * source.batches_per_epoch + int(self._batch_by_turn[turn])
+        return [self._share(source, batch)]
 
     def _share(self, source: Source, batch: int) -> Share:
         positions = share_of(source.batch_size, self.rank, self.world_size)

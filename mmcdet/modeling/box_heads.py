@@ -70,7 +70,8 @@ class Res5Head(PoolingHead):
 
     def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         res4 = features[self.in_feature]
-        first, *others = self.res5
+        blocks: list[BottleneckBlock] = list(self.res5)
+        first, *others = blocks
         convs = (first.conv1, first.shortcut)
         poolers = {step: self.pooler(res4, boxes, step) for step in {c.stride[0] for c in convs}}
         pooled = []

@@ -101,7 +101,7 @@ class OpenVocabularyDetector(nn.Module, ABC):
     ) -> list[Instances]:
         """Detections on the original pictures; by default, of the model's own vocabulary."""
         vectors = self.class_vectors if class_vectors is None else class_vectors
-        found = {}
+        found: dict[int, Instances] = {}
         for indices, images in self.batches(samples):
             found.update(zip(indices, self._detect(images, vectors), strict=True))
         return [detector_postprocess(found[i], *s.original_size) for i, s in enumerate(samples)]

@@ -65,3 +65,9 @@ class FeatureCache(nn.Module):
         pixels = image.permute(1, 2, 0).contiguous().cpu().numpy()
         name = f"{hashlib.sha256(pixels.data).hexdigest()[:32]}-{image.shape[1]}.features"
         return self._folder / name
+
+
+def cache_features_on_disk(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FeatureCache):
+            module.use_disk = True

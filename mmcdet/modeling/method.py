@@ -17,6 +17,7 @@ from torch import nn
 
 from mmcdet.data.samples import Sample, SampleText
 from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.illustration import Illustration
 from mmcdet.modeling.registries import registered
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder
@@ -50,7 +51,10 @@ class Losses:
 class Objective[Context](ABC):
     @abstractmethod
     def prepare(self, batch: Batch) -> Context:
-        """What belongs to the whole batch: text vectors, sampled classes."""
+        """What belongs to the whole batch: text vectors, sampled classes.
+
+        Micro-batches share the result, so differentiable work on the vectors belongs in `encode`.
+        """
 
     @abstractmethod
     def encode(self, samples: Sequence[Sample], context: Context) -> Partial:
@@ -65,7 +69,10 @@ class Method(nn.Module):
     """A detector with everything that only training needs.
 
     Subclasses are built as `cls(cfg, detector, text_encoder, concepts)`, and fill `objectives`.
+    The detector's vocabulary is then the classes that have training boxes.
     """
+
+    illustration_legend = ""  # tells the report's reader how to read `illustrate`'s pictures
 
     def __init__(
         self,
@@ -84,6 +91,10 @@ class Method(nn.Module):
         super().train(mode)
         self.text_encoder.eval()  # a name keeps one vector
         return self
+
+    def illustrate(self, sample: Sample) -> Illustration | None:
+        """For the report: how this method reads one captioned picture."""
+        return None
 
 
 def build_method(

@@ -8,6 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 
+def full_precision(like: torch.Tensor) -> torch.autocast:
+    """Turns autocast off: a 16-bit cosine times a scale of 50 is too coarse for a logit."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
 class TextClassifier(nn.Module):
     """logit = scale x cosine(projected region, text vector), with no bias: MMC-Det Eq. 1."""
 
@@ -23,7 +28,7 @@ class TextClassifier(nn.Module):
     def forward(self, features: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
         """(N, K)"""
         regions = self.embed(features)
-        with torch.autocast(features.device.type, enabled=False):
+        with full_precision(features):
             return self.scale * regions @ class_vectors.T
 
 

@@ -4,7 +4,6 @@ Shapes: B images, R regions, D text width. Boxes are xyxy pixels on the resized 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,22 +14,10 @@ from detectron2.structures import ImageList, Instances
 
 from mmcdet.data.samples import Sample
 from mmcdet.modeling.detector import OpenVocabularyDetector, Target
+from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.roi_heads import TextROIHeads
 from mmcdet.modeling.rpn import ProposalNetwork
-
-
-@dataclass
-class Regions:
-    """All that the teacher and the caption losses know of a student."""
-
-    vectors: torch.Tensor  # (B, R, D) unit vectors, zero in the padding
-    boxes: torch.Tensor  # (B, R, 4) xyxy, as fractions of the image's sides
-    mask: torch.Tensor  # (B, R), False in the padding
-    whole_image: torch.Tensor  # (B, D)
-
-    def __getitem__(self, images: torch.Tensor) -> "Regions":
-        return Regions(*(tensor[images] for tensor in vars(self).values()))
 
 
 @META_ARCH_REGISTRY.register()
@@ -82,7 +69,9 @@ class TextRCNN(OpenVocabularyDetector):
 
     def regions(self, samples: Sequence[Sample], count: int) -> Regions:
         """Each image's `count` best proposals and its whole-image box, in the text space."""
-        order, vectors, fractions = [], [], []
+        order: list[int] = []
+        vectors: list[torch.Tensor] = []
+        fractions: list[torch.Tensor] = []
         for indices, images in self.batches(samples):
             features = self.backbone(images.tensor)
             sides = images.tensor.new_tensor([[w, h, w, h] for h, w in images.image_sizes])

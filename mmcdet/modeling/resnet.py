@@ -1,4 +1,4 @@
-"""Detectron2's ResNet with each FrozenBN folded into its convolution: same weights, same results."""
+"""Detectron2's ResNet with FrozenBN folded into the convolutions: same weights, same results."""
 
 import torch
 import torch.nn.functional as F

@@ -3,6 +3,7 @@
 Shapes: N texts, L tokens, D width.
 """
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -59,6 +60,8 @@ class TextEncoder(nn.Module, ABC):
         self.prompts = list(prompts)
         self.max_words = max_tokens - 2
         self._cache: OrderedDict[TokenIds, torch.Tensor] | None = OrderedDict() if cache else None
+        # For an encoder that is not being trained: `encode_names`, remembering the last few lists.
+        self.constant_names = functools.lru_cache(maxsize=4)(torch.no_grad()(self.encode_names))
 
     @abstractmethod
     def tokenize(self, text: str) -> TokenIds:
@@ -75,6 +78,12 @@ class TextEncoder(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @torch.no_grad()
+    def fingerprint(self) -> torch.Tensor:
+        """(D,) Tells encoders apart by what they compute, wherever their files lie."""
+        states = self._encode_batch([self.tokenize("two dogs under an umbrella")]).states
+        return F.normalize(states[0].mean(dim=0), dim=0).cpu()
 
     def encode_captions(self, captions: Sequence[str]) -> Tokens:
         return self.encode([self.tokenize(caption)[: self.max_words] for caption in captions])
@@ -170,7 +179,7 @@ class BertEncoder(TextEncoder):
 
 
 class ClipEncoder(TextEncoder):
-    """Each token's state goes through CLIP's final projection. A name's vector is the end token's."""
+    """Every state goes through CLIP's final projection. A name's vector is the end token's."""
 
     def __init__(
         self, model: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
@@ -202,21 +211,39 @@ class ClipEncoder(TextEncoder):
         return tokens.states[torch.arange(len(tokens.lengths)), tokens.lengths - 1]
 
 
-def build_text_encoder(cfg: CfgNode) -> TextEncoder:
-    """Frozen, on the CPU."""
+def build_text_encoder(cfg: CfgNode, device: torch.device) -> TextEncoder:
+    """A frozen encoder is loaded once, and keeps its caches from stage to stage."""
     text = cfg.TEXT
     if text.ENCODER == "clip" and text.STATES == "static":
         raise UserError("TEXT.STATES static is for BERT. Use contextual with CLIP.")
-    shared = (text.PROMPTS, text.MAX_TOKENS, text.CACHE)
+    if text.TRAINABLE and text.CACHE:
+        raise UserError("TEXT.CACHE needs a frozen encoder. Turn it or TEXT.TRAINABLE off.")
+    settings = (text.ENCODER, text.MODEL, text.STATES, tuple(text.PROMPTS), text.MAX_TOKENS)
+    load = _load if text.TRAINABLE else _load_once
+    return load(*settings, text.CACHE, device).requires_grad_(text.TRAINABLE)
+
+
+def _load(
+    kind: str,
+    model: str,
+    states: str,
+    prompts: Sequence[str],
+    max_tokens: int,
+    cache: bool,
+    device: torch.device,
+) -> TextEncoder:
     try:
         encoder = (
-            BertEncoder(text.MODEL, text.STATES == "static", *shared)
-            if text.ENCODER == "bert"
-            else ClipEncoder(text.MODEL, *shared)
+            BertEncoder(model, states == "static", prompts, max_tokens, cache)
+            if kind == "bert"
+            else ClipEncoder(model, prompts, max_tokens, cache)
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
-            f"TEXT.MODEL: cannot load {text.MODEL} as {text.ENCODER}: {str(error).splitlines()[0]}"
+            f"TEXT.MODEL: cannot load {model} as {kind}: {str(error).splitlines()[0]}"
             "\nGive a Hugging Face name that this machine can download, or a folder."
         ) from error
-    return encoder.requires_grad_(False).eval()
+    return encoder.to(device).eval()
+
+
+_load_once = functools.lru_cache(maxsize=1)(_load)

@@ -1,0 +1,52 @@
+"""Learn new classes from captions on drawn scenes, in a few minutes on a laptop."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", metavar="DIR", help="default: output/demo")
+    parser.add_argument("--config-file", default="quick/demo.yaml", metavar="F")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run in the folder")
+    parser.add_argument(
+        "--write-scenes", type=Path, metavar="DIR", help="only write the scenes, as COCO files"
+    )
+    add_launch_arguments(parser)
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    run_on_all_ranks(_demo, args)
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from mmcdet.config import describe_changes, load_config
+    from mmcdet.data.scenes import NOVEL, write_scenes
+    from mmcdet.errors import UserError
+    from mmcdet.experiment import run_experiment
+
+    if args.write_scenes:
+        write_scenes(args.write_scenes)
+        logger.info("Wrote the scenes to %s", args.write_scenes)
+        return
+    output = ["OUTPUT_DIR", args.output] if args.output else []
+    cfg = load_config(args.config_file, [*output, *args.overrides])
+    # The same demo again goes on where it stopped. Any other run in the folder is left alone.
+    before = Path(cfg.OUTPUT_DIR) / "config.yaml"
+    resume = (
+        not args.overwrite and before.exists() and not describe_changes(load_config(before), cfg)
+    )
+    if any(before.parent.glob("*/last.pth")) and not (resume or args.overwrite):
+        raise UserError(f"{before.parent} holds another run. Add --overwrite, or use --output.")
+    results = run_experiment(cfg, resume, args.overwrite)
+    logger.info("\nAP50 on unseen scenes. These classes never had a box: %s.", ", ".join(NOVEL))
+    for stage, result in results.items():
+        scores = result.get("demo_val", {}).get("bbox")
+        if scores:
+            novel, base = scores["AP50-novel"], scores["AP50-base"]
+            logger.info("  after %-8s novel %5.1f   base %5.1f", stage, novel, base)

@@ -1,0 +1,74 @@
+"""Score a checkpoint, or a predictions file, on a built-in data set or on COCO files."""
+
+import argparse
+from pathlib import Path
+
+from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    scored = parser.add_mutually_exclusive_group(required=True)
+    scored.add_argument("--weights", type=Path, metavar="W", help="a checkpoint")
+    scored.add_argument("--predictions", type=Path, metavar="P", help="a COCO results file")
+    data = parser.add_mutually_exclusive_group(required=True)
+    data.add_argument(
+        "--dataset",
+        action="append",
+        metavar="NAME",
+        help="such as ovcoco_val; one with captions scores the teacher of a stage's last.pth",
+    )
+    data.add_argument("--boxes", metavar="X", help="a COCO instances file")
+    parser.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
+    parser.add_argument("--novel", metavar="A,B", help="classes of --boxes to score apart")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="default: a new output/eval-N")
+    add_launch_arguments(parser)
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.boxes and args.weights and not args.images:
+        raise UserError("--boxes needs --images, the folder of its pictures.")
+    if args.dataset and (args.images or args.novel):
+        raise UserError("--images and --novel go with --boxes. A built-in data set has its own.")
+    if args.output and (args.output / "config.yaml").exists():
+        raise UserError(
+            f"{args.output} holds a training run, whose report would be lost. Use another."
+        )
+    run_on_all_ranks(_evaluate, args)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    from mmcdet.data.catalog import check_present, resolve_spec
+    from mmcdet.engine import distributed
+    from mmcdet.engine.trained import TrainedModel
+    from mmcdet.evaluation.evaluate import evaluate_model, evaluate_predictions
+    from mmcdet.evaluation.report import write_report
+
+    novel = [name.strip() for name in (args.novel or "").split(",") if name.strip()]
+    own = {"boxes": args.boxes, "images": args.images or "", "novel": novel}
+    specs = list(map(resolve_spec, args.dataset or [own]))
+    folder = distributed.gather(args.output or _unused_folder())[0]
+    if args.predictions:
+        if len(specs) > 1 or args.overrides or distributed.world_size() > 1:
+            raise UserError("--predictions takes one data set and one process, and no config keys.")
+        evaluation = evaluate_predictions(args.predictions, specs[0], folder)
+    else:
+        check_present(specs)
+        model = TrainedModel(args.weights, args.overrides)
+        if any(spec.captions for spec in specs) and not (model.method and model.method.extras):
+            raise UserError(
+                f"{args.weights} has no teacher to score on captions. "
+                "Give the last.pth of a stage that trained one, such as stage2/last.pth."
+            )
+        evaluation = evaluate_model(model, specs, folder)
+    if distributed.is_main():
+        row = (args.weights or args.predictions).name
+        write_report(folder, {row: evaluation.results}, evaluation.galleries)
+
+
+def _unused_folder() -> Path:
+    number = 1
+    while (folder := Path("output") / f"eval-{number}").exists():
+        number += 1
+    return folder

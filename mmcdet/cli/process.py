@@ -1,0 +1,70 @@
+"""What every command's process needs: its ranks, logging, and errors without a traceback."""
+
+import argparse
+import contextlib
+import ctypes
+import functools
+import logging
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+
+from mmcdet.errors import UserError
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+@contextlib.contextmanager
+def reporting_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to replace")
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several GPUs (or start the command with torchrun)")
+    group.add_argument("--num-gpus", type=int, default=1, metavar="N", help="on each machine")
+    group.add_argument("--num-machines", type=int, default=1, metavar="N")
+    group.add_argument("--machine-rank", type=int, default=0, metavar="I")
+    group.add_argument("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT")
+
+
+def run_on_all_ranks(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    from mmcdet.engine.distributed import launch
+
+    if min(args.num_gpus, args.num_machines) < 1 or not 0 <= args.machine_rank < args.num_machines:
+        raise UserError("--num-gpus and --num-machines count from 1, and --machine-rank from 0.")
+    rank_main = functools.partial(_run_rank, main, args)
+    launch(rank_main, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+
+
+def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    from detectron2.utils.file_io import PathManager
+
+    from mmcdet.engine.distributed import is_main
+
+    PathManager.set_logging(False)  # iopath's telemetry, which prints a traceback when it fails
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
+    logger = logging.getLogger("mmcdet")
+    logger.handlers = [logging.StreamHandler(sys.stdout) if is_main() else logging.NullHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    _keep_freed_memory()
+    with reporting_user_errors():
+        main(args)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, which then zeroes them again for each layer."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)

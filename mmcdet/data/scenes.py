@@ -1,0 +1,172 @@
+"""The demo's data: drawn scenes of shapes, with captions such as "a star under a ring".
+
+Colour, size, place and tilt are drawn without regard to the class, and every shape fills a square
+box, so that only its outline tells what it is.
+"""
+
+import colorsys
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mmcdet.errors import UserError
+from mmcdet.files import cache_root, replacing, write_json
+
+SCENES_VERSION = 1  # raise it when the scenes change: they are cached
+SIDE = 128
+SMOOTHING = 3  # scenes are drawn this many times larger
+SIZES = (30, 50)
+MAX_TILT = math.radians(12)
+SCENES_PER_SPLIT = {"boxes": 500, "captions": 900, "val": 200}
+
+Outline = Sequence[tuple[float, float]]
+
+
+def _around(radii: Sequence[float], x: float = 0, start: float = -90, end: float = 270) -> Outline:
+    angles = np.radians(np.linspace(start, end, len(radii), endpoint=end - start < 360))
+    return list(zip(x + radii * np.cos(angles), radii * np.sin(angles), strict=True))
+
+
+def _mirrored(right_half: Outline) -> Outline:
+    return [*right_half, *((-x, y) for x, y in reversed(right_half))]
+
+
+_CIRCLE = _around([1.0] * 40)
+_LOBE = [(0.5 + x, y - 0.4) for x, y in _around([0.5] * 16, start=-180, end=45)]
+# An outline, and then the holes in it. y points down.
+SHAPES: dict[str, Sequence[Outline]] = {
+    "circle": [_CIRCLE],
+    "square": [_mirrored([(1, -1), (1, 1)])],
+    "triangle": [[(0, -1), (1, 1), (-1, 1)]],
+    "diamond": [_around([1.0] * 4)],
+    "cross": [_mirrored([(0.3, -1), (0.3, -0.3), (1, -0.3), (1, 0.3), (0.3, 0.3), (0.3, 1)])],
+    "arrow": [_mirrored([(0, -1), (1, 0), (0.35, 0), (0.35, 1)])],
+    "frame": [_mirrored([(1, -1), (1, 1)]), _mirrored([(0.55, -0.55), (0.55, 0.55)])],
+    "crown": [_mirrored([(0, -1), (0.45, 0.1), (1, -1), (0.8, 1)])],
+    "star": [_around([1.0, 0.42] * 5)],
+    "ring": [_CIRCLE, _around([0.55] * 40)],
+    "heart": [_mirrored([*_LOBE, (0, 1)])],
+    "moon": [[*_around([1.0] * 24, 0, 55, 305), *_around([0.82] * 24, 0.57, 90, 270)[::-1]]],
+}
+NOVEL = ("star", "ring", "heart", "moon")
+BASE = tuple(name for name in SHAPES if name not in NOVEL)
+
+
+@dataclass
+class Thing:
+    name: str
+    x: int
+    y: int
+    size: int
+
+    @property
+    def phrase(self) -> str:
+        return f"{'an' if self.name[0] in 'aeiou' else 'a'} {self.name}"
+
+    def touches(self, other: "Thing") -> bool:
+        return (
+            -other.size - 2 < other.x - self.x < self.size + 2
+            and -other.size - 2 < other.y - self.y < self.size + 2
+        )
+
+
+def arrange(rng: random.Random, classes: Sequence[str]) -> list[Thing]:
+    """Two or three things of different classes that do not touch."""
+    names = rng.sample(classes, rng.choice([2, 3]))
+    while True:
+        sizes = [rng.randint(*SIZES) for _ in names]
+        things = [
+            Thing(name, rng.randint(1, SIDE - size - 1), rng.randint(1, SIDE - size - 1), size)
+            for name, size in zip(names, sizes, strict=True)
+        ]
+        if not any(a.touches(b) for i, a in enumerate(things) for b in things[:i]):
+            return things
+
+
+def describe(first: Thing, second: Thing) -> str:
+    """A third thing in the scene goes unmentioned, as in real captions."""
+    right, down = (
+        (a + first.size / 2) - (b + second.size / 2)
+        for a, b in ((first.x, second.x), (first.y, second.y))
+    )
+    relation = "beside" if abs(right) > abs(down) else "under" if down > 0 else "above"
+    return f"{first.phrase} {relation} {second.phrase}"
+
+
+def paint(rng: random.Random, things: Sequence[Thing]) -> Image.Image:
+    def colour(saturation: tuple[float, float], value: tuple[float, float]) -> tuple[int, ...]:
+        channels = colorsys.hsv_to_rgb(rng.random(), rng.uniform(*saturation), rng.uniform(*value))
+        return tuple(round(255 * channel) for channel in channels)
+
+    background = colour((0, 0.2), (0.85, 1))
+    canvas = Image.new("RGB", (SIDE * SMOOTHING,) * 2, background)
+    pen = ImageDraw.Draw(canvas)
+    for thing in things:
+        tilt, fill = rng.uniform(-MAX_TILT, MAX_TILT), colour((0.5, 1), (0.3, 0.8))
+        turn = np.array([[math.cos(tilt), math.sin(tilt)], [-math.sin(tilt), math.cos(tilt)]])
+        outlines = [np.array(outline) @ turn for outline in SHAPES[thing.name]]
+        low, extent = outlines[0].min(axis=0), np.ptp(outlines[0], axis=0)
+        for index, outline in enumerate(outlines):
+            points = ((outline - low) / extent * thing.size + (thing.x, thing.y)) * SMOOTHING
+            pen.polygon(points.flatten().tolist(), background if index else fill)
+    return canvas.reduce(SMOOTHING)
+
+
+def write_scenes(folder: Path, counts: Mapping[str, int] = SCENES_PER_SPLIT) -> None:
+    """Writes boxes/, captions/ and val/, and their COCO files in annotations/.
+
+    Box scenes show base classes only. Caption scenes show all classes, and have no boxes.
+    """
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not an empty folder. Choose another.")
+    for split, count in counts.items():
+        (folder / split).mkdir(parents=True)
+        classes = BASE if split == "boxes" else BASE + NOVEL
+        images: list[dict[str, Any]] = []
+        boxes: list[dict[str, Any]] = []
+        captions: list[dict[str, Any]] = []
+        for image_id in range(1, count + 1):
+            rng = random.Random(f"{split} {image_id}")
+            things, file_name = arrange(rng, classes), f"{image_id:04d}.png"
+            paint(rng, things).save(folder / split / file_name, compress_level=1)
+            images.append({"id": image_id, "file_name": file_name, "height": SIDE, "width": SIDE})
+            captions.append(
+                {"id": image_id, "image_id": image_id, "caption": describe(*things[:2])}
+            )
+            for thing in things:
+                boxes.append(
+                    {
+                        "id": len(boxes) + 1,
+                        "image_id": image_id,
+                        "category_id": classes.index(thing.name) + 1,
+                        "bbox": [thing.x, thing.y, thing.size, thing.size],
+                        "area": thing.size**2,
+                        "iscrowd": 0,
+                    }
+                )
+        annotations = folder / "annotations"
+        if split != "captions":
+            categories = [{"id": i, "name": name} for i, name in enumerate(classes, start=1)]
+            content = {"images": images, "annotations": boxes, "categories": categories}
+            write_json(annotations / f"instances_{split}.json", {"info": {}} | content)
+        if split != "boxes":
+            content = {"images": images, "annotations": captions}
+            write_json(annotations / f"captions_{split}.json", {"info": {}} | content)
+
+
+def cached_scenes() -> Path:
+    folder = cache_root() / f"scenes-{SCENES_VERSION}"
+    if not folder.is_dir():
+        try:
+            with replacing(folder) as scratch:
+                write_scenes(scratch)
+        except OSError:
+            if not folder.is_dir():  # otherwise, another process was quicker
+                raise
+    return folder

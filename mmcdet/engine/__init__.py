@@ -1,0 +1,1 @@
+"""Training: stages, the step, checkpoints, and everything distributed."""

@@ -1,0 +1,147 @@
+"""Starting ranks, and all that they say to each other. One process is the trivial case.
+
+No gradient flows through any of these functions.
+"""
+
+import contextlib
+import datetime
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from mmcdet.errors import UserError
+
+# Ranks wait this long while one parses captions or scores. A dead peer is noticed at once all the
+# same, because its socket closes.
+PATIENCE = datetime.timedelta(hours=48)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def choose_device(name: str) -> torch.device:
+    """This rank's device for a value of MODEL.DEVICE."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        if device.type == "cuda":
+            device = torch.device("cuda", local_rank() if device.index is None else device.index)
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"MODEL.DEVICE {name} cannot be used: {cause}. Try auto.") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def add_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors if world_size() > 1 else ():
+        packed = tensor.detach().contiguous()
+        dist.broadcast(packed, src=0)
+        tensor.detach().copy_(packed)
+
+
+def gather[T](value: T) -> list[T]:
+    """Every rank's value, on every rank. It travels over the CPU, so no GPU waits for it."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def gather_on_main[T](value: T) -> list[T]:
+    """Every rank's value on rank 0, and nothing elsewhere."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size() if is_main() else []
+    dist.gather_object(value, values or None, dst=0)
+    return values
+
+
+def wait_for_all() -> None:
+    gather(None)
+
+
+@contextlib.contextmanager
+def one_rank_first() -> Iterator[None]:
+    """Rank 0 fills the caches, then each machine's first rank, and then the others read them."""
+    turn = 0 if is_main() else 1 if local_rank() == 0 else 2
+    for _ in range(turn):
+        wait_for_all()
+    yield
+    for _ in range(2 - turn):
+        wait_for_all()
+
+
+def launch(
+    main: Callable[[], None],
+    ranks_per_machine: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    url: str = "auto",
+) -> None:
+    """Run `main` in every rank: those that torchrun has started, or as many as are asked for."""
+    if dist.is_torchelastic_launched():
+        size = int(os.environ["WORLD_SIZE"])
+        _run_rank(int(os.environ["LOCAL_RANK"]), main, "env://", size, int(os.environ["RANK"]))
+    elif ranks_per_machine * num_machines == 1:
+        main()
+    elif url == "auto" and num_machines > 1:
+        raise UserError("Several machines need --dist-url tcp://HOST:PORT, with machine 0's name.")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            url = (Path(folder) / "meeting").as_uri() if url == "auto" else url
+            arguments = (main, url, ranks_per_machine, num_machines, machine_rank)
+            try:
+                torch.multiprocessing.spawn(_run_spawned, arguments, ranks_per_machine)
+            except torch.multiprocessing.ProcessExitedException as error:
+                raise UserError(f"The run has stopped: {error}.") from error
+
+
+def _run_spawned(
+    local: int, main: Callable[[], None], url: str, per_machine: int, machines: int, machine: int
+) -> None:
+    os.environ["LOCAL_RANK"] = str(local)
+    torch.set_num_threads(max(torch.get_num_threads() // per_machine, 1))
+    _run_rank(local, main, url, per_machine * machines, machine * per_machine + local)
+
+
+def _run_rank(local: int, main: Callable[[], None], url: str, size: int, index: int) -> None:
+    # With both backends, Python objects go over gloo and CUDA tensors over NCCL.
+    has_own_gpu = local < torch.cuda.device_count()
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if has_own_gpu:
+        torch.cuda.set_device(local)
+    dist.init_process_group(backend, url, PATIENCE, size, index)
+    main()
+    wait_for_all()
+    dist.destroy_process_group()

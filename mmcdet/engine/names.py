@@ -1,0 +1,48 @@
+"""Text vectors for a step, with each rank encoding a part when the encoder is being trained."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from mmcdet.data.steps import share_of
+from mmcdet.engine import distributed
+from mmcdet.text.encoders import TextEncoder
+
+NAMES_IN_MEMORY = 1024  # beyond this many, activations are recomputed for the backward pass
+
+
+class NameEmbedder:
+    """Gives leaf tensors, which collect the gradients of all micro-batches until `backward`."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self.encoder = encoder
+        self.trainable = any(weight.requires_grad for weight in encoder.parameters())
+        self._pending: list[tuple[torch.Tensor, slice, torch.Tensor]] = []
+
+    def __call__(self, names: Sequence[str]) -> torch.Tensor:
+        """(names, width). Every rank must ask for the same names."""
+        if not self.trainable:
+            return self.encoder.constant_names(tuple(names))
+        share = share_of(len(names), distributed.rank(), distributed.world_size())
+        rows = slice(share.start, share.stop)
+        if len(share) <= NAMES_IN_MEMORY:
+            own = self.encoder.encode_names(names[rows])
+        else:
+            chunks = itertools.batched(names[rows], NAMES_IN_MEMORY)
+            encode = self.encoder.encode_names
+            own = torch.cat([checkpoint(encode, chunk, use_reentrant=False) for chunk in chunks])
+        vectors = own.new_zeros(len(names), own.shape[1])
+        vectors[rows] = own.detach()
+        distributed.add_over_ranks(vectors).requires_grad_()
+        self._pending.append((vectors, rows, own))
+        return vectors
+
+    def backward(self) -> None:
+        for vectors, rows, own in self._pending:
+            gradient = torch.zeros_like(vectors) if vectors.grad is None else vectors.grad
+            distributed.add_over_ranks(gradient)
+            if len(own):
+                own.backward(gradient[rows])
+        self._pending.clear()

@@ -1,0 +1,138 @@
+"""Running a config's stages in order, from wherever its folder says that they stand."""
+
+import contextlib
+import itertools
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from detectron2.config import CfgNode
+
+from mmcdet.config import stage_config
+from mmcdet.data.catalog import resolve_spec
+from mmcdet.data.datasets import load_test_boxes
+from mmcdet.data.sources import TrainingData, load_training_data
+from mmcdet.engine import distributed
+from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
+from mmcdet.engine.progress import Progress
+from mmcdet.engine.trainer import Trainer, plan_steps
+from mmcdet.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Stage:
+    name: str
+    cfg: CfgNode
+    data: TrainingData
+    offset: int  # steps of the stages before it
+    num_steps: int
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.cfg.OUTPUT_DIR) / self.name
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "last.pth"
+
+    def steps_done(self) -> int:
+        return Checkpoint.read(self.checkpoint).training["step"] if self.checkpoint.exists() else 0
+
+    def is_finished(self) -> bool:
+        return self.checkpoint.exists() and self.steps_done() >= self.num_steps
+
+
+def plan_stages(cfg: CfgNode) -> list[Stage]:
+    """Loads every stage's data, so that a fault in the last one's shows before the first step."""
+    configs = {name: stage_config(cfg, name) for name in cfg.STAGES}
+    stages: list[Stage] = []
+    for name, config in configs.items():
+        with distributed.one_rank_first():
+            data = load_training_data(config)
+            for entry in config.DATASETS.TEST:
+                load_test_boxes(resolve_spec(entry))
+        offset = sum(stage.num_steps for stage in stages)
+        stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1]))
+        sizes = ", ".join(f"{len(source):,} images with {source.name}" for source in data.sources)
+        logger.info("%s: %d steps on %s", name, stages[-1].num_steps, sizes)
+    for earlier, later in itertools.pairwise(stages):
+        if later.checkpoint.exists() and not earlier.is_finished():
+            raise UserError(
+                f"{earlier.name} has steps left, but {later.folder} has already been trained. "
+                "Restore the config, or remove the later stages' folders."
+            )
+    return stages
+
+
+def run_stages(stages: list[Stage]) -> Iterator[Stage]:
+    """Yields each stage once its last.pth is complete, and ends by writing model_final.pth."""
+    for index, stage in enumerate(stages):
+        # Rank 0 decides: it may be writing by the time that a slower rank looks.
+        is_finished, has_begun = distributed.gather(
+            (stage.is_finished(), stage.checkpoint.exists())
+        )[0]
+        if not is_finished:
+            start = stage if has_begun else stages[index - 1] if index else None
+            checkpoint = Checkpoint.read(start.checkpoint) if start else None
+            trainer = Trainer(stage.cfg, stage.data, checkpoint)
+            if checkpoint and has_begun:
+                trainer.resume(checkpoint)
+                logger.info("Resuming %s after step %d.", stage.name, trainer.step)
+            _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
+            del trainer, checkpoint  # evaluation needs the memory
+        if stage is stages[-1] and distributed.is_main():
+            content = Checkpoint.read(stage.checkpoint).content
+            del content["training"]
+            write_checkpoint(stage.folder.parent / "model_final.pth", content)
+        yield stage
+
+
+def _train(trainer: Trainer, stage: Stage, title: str) -> None:
+    solver = stage.cfg.SOLVER
+    with contextlib.ExitStack() as stack:
+        progress = None
+        if distributed.is_main():
+            (stage.folder / "results.json").unlink(missing_ok=True)  # of weights that now change
+            progress = Progress(
+                stage.folder.parent,
+                title,
+                stage.offset,
+                trainer.step,
+                stage.num_steps,
+                solver.LOG_PERIOD,
+            )
+            stack.callback(progress.close)
+        was_terminated = stack.enter_context(_catching_sigterm())
+        asked_at = time.perf_counter()
+        for shares in trainer.remaining_steps():
+            data_time = time.perf_counter() - asked_at
+            scalars = trainer.take_step(shares)
+            if progress:
+                progress.record(trainer.step, scalars | {"data_time": data_time})
+            if any(distributed.gather(was_terminated())):
+                trainer.save(stage.checkpoint)
+                distributed.wait_for_all()
+                raise UserError(f"Terminated, and saved after step {trainer.step}. Use --resume.")
+            if trainer.step % solver.CHECKPOINT_PERIOD == 0 and trainer.step < stage.num_steps:
+                trainer.save(stage.checkpoint)
+            asked_at = time.perf_counter()
+        trainer.save(stage.checkpoint)
+    for source, messages in trainer.unreadable.items():
+        if messages:
+            logger.warning("%d unreadable images with %s were replaced.", len(messages), source)
+    distributed.wait_for_all()
+
+
+@contextlib.contextmanager
+def _catching_sigterm() -> Iterator[Callable[[], bool]]:
+    caught: list[int] = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+    try:
+        yield lambda: bool(caught)
+    finally:
+        signal.signal(signal.SIGTERM, before)

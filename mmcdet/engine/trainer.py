@@ -1,0 +1,213 @@
+"""One stage's model and solver, and taking a step with them."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+
+from mmcdet.config import with_overrides
+from mmcdet.data.samples import SampleText
+from mmcdet.data.sources import TrainingData
+from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
+from mmcdet.engine import distributed
+from mmcdet.engine.checkpoints import Checkpoint, model_content, write_checkpoint
+from mmcdet.engine.imagenet import load_imagenet_weights
+from mmcdet.engine.names import NameEmbedder
+from mmcdet.engine.solver import Solver
+from mmcdet.engine.step import accumulate_gradients
+from mmcdet.errors import UserError
+from mmcdet.modeling.detector import build_detector
+from mmcdet.modeling.feature_cache import cache_features_on_disk
+from mmcdet.modeling.method import Method, build_method
+from mmcdet.seeds import derive_seed
+from mmcdet.text.encoders import build_text_encoder
+
+logger = logging.getLogger(__name__)
+
+FILES_NAMED = 64
+
+
+class Diverged(UserError):
+    """A loss or gradient is not finite. The weights are still those of the step before."""
+
+
+@dataclass
+class _Announcement:
+    """What a rank tells the others of its share of a source."""
+
+    texts: list[SampleText]
+    files: list[str]
+    unreadable: list[str]
+
+
+def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
+    """A stage's steps, and how many it takes."""
+    steps = Steps(
+        data.sources,
+        derive_seed(cfg.SEED, cfg.STAGES[0]),
+        distributed.rank(),
+        distributed.world_size(),
+        alternate=cfg.SOLVER.MIXING == "alternate",
+    )
+    return steps, math.ceil(cfg.SOLVER.EPOCHS * steps.per_epoch) or cfg.SOLVER.MAX_ITER
+
+
+class Trainer:
+    """`cfg` is one stage's. `start` is the checkpoint to begin from, in place of MODEL.WEIGHTS."""
+
+    def __init__(self, cfg: CfgNode, data: TrainingData, start: Checkpoint | None = None) -> None:
+        self.cfg = cfg
+        self.data = data
+        self.step = 0
+        self.steps, self.num_steps = plan_steps(cfg, data)
+        weights = cfg.MODEL.WEIGHTS
+        if start is None and weights and not weights.endswith(".pkl"):
+            start = Checkpoint.read(weights)
+        with distributed.one_rank_first():  # for downloads
+            self.method = self._build_method(start)
+        distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
+        self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
+        self.solver = Solver(cfg.SOLVER, self.method, self.num_steps)
+        self.embedder = NameEmbedder(self.method.text_encoder)
+        self.unreadable: dict[str, set[str]] = {source.name: set() for source in data.sources}
+
+    def _build_method(self, start: Checkpoint | None) -> Method:
+        cfg = with_overrides(self.cfg, ["MODEL.TIMM.PRETRAINED", False]) if start else self.cfg
+        device = distributed.choose_device(cfg.MODEL.DEVICE)
+        encoder = build_text_encoder(cfg, device)
+        torch.manual_seed(derive_seed(cfg.SEED, cfg.STAGES[0], "weights"))
+        detector = build_detector(cfg, encoder.width)
+        if start:
+            start.restore_text_encoder(encoder)
+            start.restore(detector, start.content["model"])
+        elif cfg.MODEL.WEIGHTS:
+            load_imagenet_weights(detector, cfg.MODEL.WEIGHTS)
+        names = self.data.class_names or (start.content["vocabulary"]["names"] if start else [])
+        detector.to(device).set_vocabulary(names, encoder.constant_names(tuple(names)))
+        cache_features_on_disk(detector)
+
+        method = build_method(cfg, detector, encoder, self.data.concepts)
+        if unsupported := set(cfg.SOLVER.SOURCES) - method.objectives.keys():
+            raise UserError(
+                f"SOLVER.SOURCES: {cfg.MODEL.METHOD} cannot train on {min(unsupported)}."
+            )
+        for name, weights in start.training.get("extras", {}).items() if start else ():
+            if start and name in method.extras:
+                start.restore(method.extras[name], weights)
+        return method.to(device).train()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.step = checkpoint.training["step"]
+        self.solver.load_state_dict(checkpoint.training["solver"])
+
+    def remaining_steps(self) -> Iterator[list[Share]]:
+        yield from torch.utils.data.DataLoader(
+            self.steps,
+            batch_size=None,
+            sampler=range(self.step, self.num_steps),
+            num_workers=self.cfg.DATALOADER.NUM_WORKERS,
+            collate_fn=list,
+        )
+
+    def take_step(self, shares: Sequence[Share]) -> dict[str, float]:
+        scalars = self.compute_gradients(shares)
+        scalars["lr"] = self.solver.rate(self.step)
+        self.solver.update(self.step)
+        self.step += 1
+        return scalars
+
+    def compute_gradients(self, shares: Sequence[Share]) -> dict[str, float]:
+        """Leaves the step's gradients on the weights, and gives its losses and diagnostics."""
+        scalars: dict[str, float] = {"total_loss": 0.0}
+        step_files = []
+        for share, (texts, files) in zip(shares, self._exchange(shares), strict=True):
+            objective, weight = self.method.objectives[share.source], 1 / len(shares)
+            losses = accumulate_gradients(
+                objective, share, texts, self.embedder, self.solver.precision, weight
+            )
+            named = losses.terms | losses.diagnostics
+            values = torch.stack([value.detach().float() for value in named.values()]).tolist()
+            scalars.update(zip(named, values, strict=True))
+            for name in losses.terms:
+                self._check_finite(name, scalars[name], files)
+                scalars["total_loss"] += weight * scalars[name]
+            step_files += files
+        norm = self.solver.finish_gradients()
+        if math.isfinite(norm) or not self.solver.scaler.is_enabled():  # float16 skips such steps
+            self._check_finite("the gradient", norm, step_files)
+            scalars["gradient_norm"] = norm
+        return scalars
+
+    def _check_finite(self, name: str, value: float, files: Sequence[str]) -> None:
+        if not math.isfinite(value):
+            more = [f"and {len(files) - FILES_NAMED} more"] * (len(files) > FILES_NAMED)
+            raise Diverged(
+                f"Step {self.step + 1} of {self.cfg.STAGES[0]}: {name} is {value}, on these images:"
+                + "".join(f"\n  {file}" for file in [*files[:FILES_NAMED], *more])
+                + "\nThe last checkpoint is intact. Check their annotations, or lower "
+                "SOLVER.BASE_LR, and go on with --resume."
+            )
+
+    def _exchange(self, shares: Sequence[Share]) -> list[tuple[list[SampleText], list[str]]]:
+        """Each source's texts and files, over all ranks."""
+        own = []
+        for share in shares:
+            samples = [] if share.is_stand_in else share.samples
+            texts, files = [s.text for s in samples], [s.file for s in samples]
+            own.append(_Announcement(texts, files, share.unreadable))
+        batches = []
+        for share, parts in zip(shares, zip(*distributed.gather(own), strict=True), strict=True):
+            texts = [text for part in parts for text in part.texts]
+            self._count_unreadable(
+                share, [m for part in parts for m in part.unreadable], len(texts)
+            )
+            batches.append((texts, [file for part in parts for file in part.files]))
+        return batches
+
+    def _count_unreadable(self, share: Share, messages: Sequence[str], num_read: int) -> None:
+        known = self.unreadable[share.source]
+        for message in messages:
+            if message not in known:
+                known.add(message)
+                logger.warning("%s Another image takes its place (%d so far).", message, len(known))
+        size = next(len(source) for source in self.data.sources if source.name == share.source)
+        limit = self.cfg.DATALOADER.MAX_UNREADABLE_SHARE
+        if num_read < share.batch_size:
+            raise UserError(
+                f"{MAX_REPLACEMENT_TRIES} images in a row are unreadable. {messages[-1]}"
+            )
+        if len(known) > math.ceil(limit * size):
+            raise UserError(
+                f"{len(known)} of the {size} images with {share.source} are unreadable, more than "
+                f"DATALOADER.MAX_UNREADABLE_SHARE ({limit}) allows. The last: {messages[-1]}"
+            )
+
+    def save(self, path: Path) -> None:
+        if not distributed.is_main():
+            return
+        concepts = self.method.concepts
+        training: dict[str, Any] = {
+            "step": self.step,
+            "solver": self.solver.state_dict(),
+            "extras": {name: extra.state_dict() for name, extra in self.method.extras.items()},
+            "concepts": {"names": concepts.names, "compounds": sorted(concepts.compounds)},
+        }
+        write_checkpoint(
+            path, model_content(self.cfg, self.method, self.saw) | {"training": training}
+        )
+
+
+def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> dict[str, Any]:
+    """Over this stage and all that led to its starting weights."""
+    datasets = [f"{d.name} ({source.name})" for source in data.sources for d in source.datasets]
+    uses_test_names = cfg.CONCEPTS.ADD_TEST_NAMES and "captions" in cfg.SOLVER.SOURCES
+    return {
+        "datasets": list(dict.fromkeys(before.get("datasets", []) + datasets)),
+        "boxes_of": list(dict.fromkeys(before.get("boxes_of", []) + data.class_names)),
+        "test_names_in_concepts": before.get("test_names_in_concepts", False) or uses_test_names,
+    }

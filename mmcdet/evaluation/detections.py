@@ -1,0 +1,92 @@
+"""A data set's detections, as columns and as a COCO results file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from detectron2.structures import Instances
+
+from mmcdet.data.coco import expecting
+from mmcdet.data.records import Dataset
+from mmcdet.errors import UserError
+from mmcdet.files import read_json, replacing
+
+ROWS_PER_WRITE = 100_000
+
+
+@dataclass
+class Detections:
+    images: np.ndarray  # (N,) indices into the data set's records
+    classes: np.ndarray  # (N,) indices into its categories
+    boxes: np.ndarray  # (N, 4) x, y, width, height in the original pixels
+    scores: np.ndarray  # (N,)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Detections":
+        return Detections(*(column[rows] for column in vars(self).values()))
+
+    @classmethod
+    def from_instances(cls, image: int, instances: Instances) -> "Detections":
+        instances = instances.to("cpu")
+        boxes = instances.pred_boxes.tensor.numpy().copy()
+        boxes[:, 2:] -= boxes[:, :2]
+        classes = instances.pred_classes.int().numpy()
+        return cls(np.full_like(classes, image), classes, boxes, instances.scores.numpy())
+
+    @classmethod
+    def join(cls, parts: Sequence["Detections"]) -> "Detections":
+        indices, numbers = np.zeros(0, np.int32), np.zeros((0, 4), np.float32)
+        nothing = cls(indices, indices, numbers, numbers[:, 0])
+        columns = zip(*(vars(part).values() for part in [nothing, *parts]), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+
+def write_predictions(path: Path, detections: Detections, dataset: Dataset) -> None:
+    """With the data's own ids."""
+    image_ids = [json.dumps(record["id"]) for record in dataset.records]
+    category_ids = [json.dumps(category["id"]) for category in dataset.categories]
+    # Nine digits give a float32 back exactly, so the file scores as the model did.
+    row = '{"image_id":%s,"category_id":%s,"bbox":[%.9g,%.9g,%.9g,%.9g],"score":%.9g}'
+    with replacing(path) as scratch, scratch.open("w") as file:
+        file.write("[")
+        for start in range(0, len(detections), ROWS_PER_WRITE):
+            columns = vars(detections[start : start + ROWS_PER_WRITE]).values()
+            rows = (
+                row % (image_ids[image], category_ids[label], *box, score)
+                for image, label, box, score in zip(*(c.tolist() for c in columns), strict=True)
+            )
+            file.write(("," if start else "") + ",\n".join(rows))
+        file.write("]\n")
+
+
+def read_predictions(path: Path, dataset: Dataset) -> Detections:
+    """Rows for images and classes that the protocol leaves out are dropped; others are an error."""
+    rows = read_json(path)
+    with expecting(path, "COCO results"):
+        images = _indices(path, rows, "image_id", [r["id"] for r in dataset.records], dataset)
+        classes = _indices(
+            path, rows, "category_id", [c["id"] for c in dataset.categories], dataset
+        )
+        boxes = np.array([row["bbox"] for row in rows], np.float64).reshape(len(rows), 4)
+        scores = np.array([row["score"] for row in rows], np.float64)
+    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+        raise UserError(f"{path} has a box or a score that is not a number. Remove that row.")
+    return Detections(images, classes, boxes, scores)[(images >= 0) & (classes >= 0)]
+
+
+def _indices(
+    path: Path, rows: list[dict], key: str, ids: Sequence[int | str], dataset: Dataset
+) -> np.ndarray:
+    index = dict.fromkeys(map(str, dataset.records.header["left_out"][key]), -1)
+    index |= {str(value): position for position, value in enumerate(ids)}
+    values = [str(row[key]) for row in rows]
+    if unknown := set(values) - index.keys():
+        raise UserError(
+            f"{path} has the {key} {min(unknown)}, which {dataset.name} lacks. "
+            "Use the ids of the annotation file."
+        )
+    return np.array([index[value] for value in values], np.int32)

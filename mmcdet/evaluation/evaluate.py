@@ -1,0 +1,108 @@
+"""Scoring a model or a predictions file on some data sets, into a folder."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmcdet.data.catalog import DataSpec, check_present
+from mmcdet.data.datasets import load_captions, load_test_boxes
+from mmcdet.data.records import Dataset
+from mmcdet.engine import distributed
+from mmcdet.engine.trained import TrainedModel
+from mmcdet.errors import UserError
+from mmcdet.evaluation.detections import Detections, read_predictions, write_predictions
+from mmcdet.evaluation.gallery import Gallery, caption_gallery, detection_gallery
+from mmcdet.evaluation.inference import detect_all
+from mmcdet.evaluation.masked_concepts import score_teacher
+from mmcdet.evaluation.scoring import score_boxes
+from mmcdet.files import write_json
+from mmcdet.modeling.mmcdet_method import MMCDet
+
+logger = logging.getLogger(__name__)
+
+HEADLINE = ("AP50-novel", "AP50-base", "AP50", "AP", "APr", "APc", "APf")
+
+
+@dataclass
+class Evaluation:
+    """Only rank 0's is complete."""
+
+    results: dict[str, Any] = field(default_factory=dict)  # as in results.json
+    galleries: list[Gallery] = field(default_factory=list)
+
+
+def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path) -> Evaluation:
+    """A data set with captions tests the teacher, if there is one. Any other tests detection."""
+    check_present(specs)
+    if len({spec.name for spec in specs}) < len(specs):
+        raise UserError("Two test sets have one name. Give each its own `name`.")
+    evaluation = Evaluation()
+    box_specs = [spec for spec in specs if not spec.captions]
+    for spec in box_specs:
+        with distributed.one_rank_first():
+            dataset = load_test_boxes(spec)
+        detections = detect_all(model, dataset)
+        if distributed.is_main():
+            suffix = "_" + re.sub(r"\W", "_", spec.name) if len(box_specs) > 1 else ""
+            write_predictions(folder / f"predictions{suffix}.json", detections, dataset)
+            _add_boxes(evaluation, dataset, detections, _model_protocol(model, dataset))
+    for spec in specs:
+        if spec.captions and model.method:
+            if isinstance(model.method, MMCDet) and model.method.has_teacher:
+                result = evaluation.results[spec.name] = score_teacher(
+                    model.method, model.cfg, spec
+                )
+                _log(spec.name, result["masked_concepts"])
+            if distributed.is_main() and "captions" in model.cfg.SOLVER.SOURCES:
+                evaluation.galleries.append(caption_gallery(model, load_captions(spec)))
+    if distributed.is_main():
+        write_json(folder / "results.json", evaluation.results, indent=1)
+    distributed.wait_for_all()
+    return evaluation
+
+
+def evaluate_predictions(path: Path, spec: DataSpec, folder: Path) -> Evaluation:
+    dataset, evaluation = load_test_boxes(spec), Evaluation()
+    _add_boxes(evaluation, dataset, read_predictions(path, dataset), {"predictions": str(path)})
+    write_json(folder / "results.json", evaluation.results, indent=1)
+    return evaluation
+
+
+def _model_protocol(model: TrainedModel, dataset: Dataset) -> dict[str, Any]:
+    cfg = model.cfg
+    leaked = [name for name in dataset.novel if name in model.saw["boxes_of"]]
+    if leaked:
+        logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
+    return {
+        "image_size": [cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST],
+        "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+        "text_encoder": cfg.TEXT.MODEL,
+        "prompts": cfg.TEXT.PROMPTS,
+        "trained_on": model.saw["datasets"],
+        "novel_classes_with_training_boxes": leaked,
+        "test_names_in_concepts": model.saw["test_names_in_concepts"],
+    }
+
+
+def _add_boxes(
+    evaluation: Evaluation, dataset: Dataset, detections: Detections, origin: dict[str, Any]
+) -> None:
+    protocol = {
+        "split": dataset.name,
+        "metric": "COCO box AP, all classes in one pass",
+        "images": len(dataset.records),
+        "classes": len(dataset.categories),
+        "novel_classes": list(dataset.novel),
+    }
+    result: dict[str, Any] = score_boxes(dataset, detections) | {"protocol": protocol | origin}
+    evaluation.results[dataset.name] = result
+    evaluation.galleries.append(detection_gallery(dataset, detections))
+    _log(dataset.name, {key: result["bbox"][key] for key in HEADLINE if key in result["bbox"]})
+
+
+def _log(name: str, scores: dict[str, float | None]) -> None:
+    shown = [f"{key} {value:.1f}" for key, value in scores.items() if value is not None]
+    logger.info("%s:  %s", name, "  ".join(shown))

@@ -1,0 +1,130 @@
+"""MMC-Det: a two-stage student, taught by captions and by a fusion transformer's attention."""
+
+from collections.abc import Sequence
+
+import torch
+from detectron2.config import CfgNode
+
+from mmcdet.data.samples import Sample, SampleText
+from mmcdet.errors import UserError
+from mmcdet.modeling.captions import CaptionBatch, read_caption
+from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.illustration import Illustration, Mark, Panel, Tag
+from mmcdet.modeling.masked_concepts import Answers, ask_teacher
+from mmcdet.modeling.method import METHOD_REGISTRY, Method
+from mmcdet.modeling.mmcdet_objectives import BoxObjective, CaptionObjective
+from mmcdet.modeling.rcnn import TextRCNN
+from mmcdet.modeling.regions import Regions
+from mmcdet.modeling.teacher import FusionTeacher
+from mmcdet.text.concepts import ConceptVocabulary
+from mmcdet.text.encoders import TextEncoder
+
+REGIONS_SHOWN = 3
+
+
+@METHOD_REGISTRY.register()
+class MMCDet(Method):
+    detector: TextRCNN
+    illustration_legend = (
+        "Each concept's three best regions, the best in bold: by the student's similarity, and by "
+        "the teacher's attention while that concept is masked. A concept that the teacher "
+        "mispredicts is struck through, and distillation treats it as noise."
+    )
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        detector: OpenVocabularyDetector,
+        text_encoder: TextEncoder,
+        concepts: ConceptVocabulary,
+    ) -> None:
+        if not isinstance(detector, TextRCNN) or cfg.TEXT.TRAINABLE:
+            raise UserError(
+                "MMCDet needs MODEL.META_ARCHITECTURE TextRCNN and TEXT.TRAINABLE false."
+            )
+        super().__init__(detector, text_encoder, concepts)
+        settings = cfg.MMCDET
+        self.num_regions = settings.NUM_REGIONS
+        self.regions_per_concept = settings.TEACHER.REGIONS_PER_CONCEPT
+        self.caption_type = settings.CAPTION_TYPE
+
+        weights = {name.lower(): weight for name, weight in settings.WEIGHTS.items() if weight}
+        self.objectives["boxes"] = BoxObjective(detector, weights.pop("detection", 0.0))
+        if "captions" not in cfg.SOLVER.SOURCES:
+            return
+        if not settings.DISTILL.ENABLED:
+            weights.pop("distill", None)
+        if not weights:
+            raise UserError("Every caption loss has weight 0. Take captions out of SOLVER.SOURCES.")
+        if not concepts.names:
+            raise UserError(
+                f"No noun occurs {cfg.CONCEPTS.MIN_COUNT} times in the captions. "
+                "Add English captions, or lower CONCEPTS.MIN_COUNT."
+            )
+        if weights.keys() & {"mlm", "divergence", "distill"}:
+            self.extras["teacher"] = FusionTeacher(cfg, text_encoder.width)
+        self.objectives["captions"] = CaptionObjective(
+            find_regions=self.find_regions,
+            ask_teacher=self.ask_teacher if self.has_teacher else None,
+            text_encoder=text_encoder,
+            concepts=concepts,
+            weights=weights,
+            scale=cfg.MODEL.CLASSIFIER.SCALE,
+            caption_type=self.caption_type,
+            ground_concepts=settings.GROUNDING_ON == "concepts",
+            sigmoid_image_loss=settings.IMAGE_LOSS.TYPE == "sigmoid",
+            max_image_concepts=settings.IMAGE_LOSS.MAX_CONCEPTS,
+            divergence_threshold=settings.TEACHER.DIVERGENCE_THRESHOLD,
+            noise_removal=settings.DISTILL.NOISE_REMOVAL,
+            printed_denominator=settings.DISTILL.DENOMINATOR == "printed",
+        )
+
+    @property
+    def has_teacher(self) -> bool:
+        return "teacher" in self.extras
+
+    def find_regions(self, samples: Sequence[Sample]) -> Regions:
+        return self.detector.regions(samples, self.num_regions)
+
+    def ask_teacher(self, regions: Regions, captions: CaptionBatch) -> Answers:
+        teacher = self.extras["teacher"]
+        assert isinstance(teacher, FusionTeacher)
+        return ask_teacher(teacher, self.text_encoder, regions, captions, self.regions_per_concept)
+
+    def read_captions(self, texts: Sequence[SampleText]) -> CaptionBatch:
+        captions = [read_caption(text, self.concepts, self.caption_type) for text in texts]
+        vectors = self.text_encoder.constant_names(tuple(self.concepts.names))
+        return CaptionBatch.build(captions, self.concepts, vectors)
+
+    @torch.no_grad()
+    def illustrate(self, sample: Sample) -> Illustration | None:
+        """The paper's Fig. 5."""
+        if not self.has_teacher:
+            return None
+        regions, captions = self.find_regions([sample]), self.read_captions([sample.text])
+        (caption,) = captions.captions
+        if not caption.concepts:
+            return None
+        answers = self.ask_teacher(regions, captions)
+        guesses = [self.concepts.names[index] for index in answers.predicted[0].tolist()]
+        tags = [
+            Tag(name, "" if guess == name else guess)
+            for name, guess in zip(caption.concepts, guesses, strict=True)
+        ]
+
+        def panel(title: str, scores: torch.Tensor, allowed: torch.Tensor) -> Panel:
+            """scores (concepts, regions), allowed (regions,)"""
+            best = scores[:, allowed].argsort(dim=1, descending=True)[:, :REGIONS_SHOWN]
+            marks = [
+                Mark(box, "", colour, "thin") if rank else Mark(box, tags[colour].text, colour)
+                for colour, boxes in enumerate(regions.boxes[0, allowed][best].tolist())
+                for rank, box in enumerate(boxes)
+            ]
+            return Panel(title, marks)
+
+        seen = answers.preserved[0].any(dim=0)
+        panels = [
+            panel("Student's similarity", answers.similarity[0], regions.mask[0]),
+            panel("Teacher's attention", answers.attention[0].mean(dim=1), seen),
+        ]
+        return Illustration(caption.text, tags, panels)

@@ -1,0 +1,177 @@
+import dataclasses
+import json
+import os
+import string
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from detectron2.utils.file_io import PathManager
+from hypothesis import settings
+
+from mmcdet.data import scenes
+from mmcdet.data.catalog import demo_specs
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+PathManager.set_logging(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault("MMCDET_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference outputs and sample data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("bert")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "an", "under", "above", "beside"]
+    words += [*scenes.SHAPES, *string.ascii_lowercase, *"[],"]
+    words += [f"##{letter}" for letter in string.ascii_lowercase]
+    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = BertConfig(
+        vocab_size=len(words),
+        hidden_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=24,
+        initializer_range=0.2,
+    )
+    BertModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    import open_clip
+    import safetensors.torch
+
+    folder = tmp_path_factory.mktemp("clip")
+    config = {
+        "embed_dim": 24,
+        "vision_cfg": {"image_size": 32, "layers": 1, "width": 64, "patch_size": 16},
+        "text_cfg": {"context_length": 77, "width": 16, "heads": 2, "layers": 1},
+    }
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    weights = open_clip.CLIP(**config).state_dict()
+    safetensors.torch.save_file(weights, folder / "open_clip_model.safetensors")
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def scene_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    scenes.write_scenes(folder, {"boxes": 14, "captions": 20, "val": 5})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scene_specs(scene_folder):
+    return demo_specs(scene_folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_bert, scene_specs):
+    """Shrinks any shipped config's data, text encoder and schedule."""
+    data = {
+        "TRAIN": "demo_boxes",
+        "CAPTIONS": "demo_captions",
+        "TEST": "demo_val",
+        "TEST_CAPTIONS": "demo_val_captions",
+    }
+    entries = {
+        key: json.loads(json.dumps(dataclasses.asdict(scene_specs[name])))
+        for key, name in data.items()
+    }
+    return {f"DATASETS.{key}": [entry] for key, entry in entries.items()} | {
+        "DATALOADER.NUM_WORKERS": 0,
+        "INPUT.MIN_SIZE_TRAIN": [64, 96],
+        "INPUT.MIN_SIZE_CAPTIONS": [48, 80],
+        "INPUT.MIN_SIZE_TEST": 64,
+        "TEXT.ENCODER": "bert",
+        "TEXT.MODEL": tiny_bert,
+        "CONCEPTS.MIN_COUNT": 2,
+        "MODEL.DEVICE": "cpu",
+        "MODEL.WEIGHTS": "",
+        "MODEL.PIXEL_STD": [57.0, 57.0, 57.0],
+        "MODEL.TIMM.PRETRAINED": False,
+        "SOLVER.IMS_PER_BATCH": 3,
+        "SOLVER.CAPTIONS_PER_BATCH": 5,
+        "SOLVER.BASE_LR": 0.001,
+        "SOLVER.EPOCHS": 0,
+        "SOLVER.MAX_ITER": 4,
+        "SOLVER.WARMUP_ITERS": 1,
+        "SOLVER.LOG_PERIOD": 1,
+        "SOLVER.CHECKPOINT_PERIOD": 2,
+    }
+
+
+TINY_MODELS = {
+    "mmcdet/ovcoco_r50_c4.yaml": {
+        "MODEL.RESNETS.DEPTH": 26,
+        "MODEL.RESNETS.STEM_OUT_CHANNELS": 4,
+        "MODEL.RESNETS.WIDTH_PER_GROUP": 2,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": 8,
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[16, 32]],
+        "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 16,
+        "MODEL.RPN.POST_NMS_TOPK_TRAIN": 30,
+        "MODEL.RPN.POST_NMS_TOPK_TEST": 20,
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 12,
+        "MMCDET.NUM_REGIONS": 8,
+        "MMCDET.TEACHER.LAYERS": 2,
+        "MMCDET.TEACHER.HEADS": 2,
+        "MMCDET.TEACHER.WIDTH": 16,
+        "MMCDET.TEACHER.FEEDFORWARD": 16,
+        "MMCDET.TEACHER.REGIONS_PER_CONCEPT": 3,
+    },
+}
+
+
+@pytest.fixture(scope="session")
+def tiny_config_file(tiny_settings, tmp_path_factory):
+    """Writes a paper's config with a toy model, and gives its path."""
+    from mmcdet.config import load_config
+
+    def write(name="mmcdet/ovcoco_r50_c4.yaml", **changes):
+        changes = {key.replace("__", "."): value for key, value in changes.items()}
+        overrides = tiny_settings | TINY_MODELS[name] | changes
+        cfg = load_config(name, [item for pair in overrides.items() for item in pair])
+        path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+        path.write_text(yaml.safe_dump(yaml.safe_load(cfg.dump())))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def tiny_trainer(tiny_config_file):
+    """A trainer for the last stage of a toy config."""
+    from mmcdet.config import load_config, stage_config
+    from mmcdet.data.sources import load_training_data
+    from mmcdet.engine.trainer import Trainer
+
+    def build(*name, **changes):
+        cfg = load_config(tiny_config_file(*name, **changes))
+        cfg = stage_config(cfg, cfg.STAGES[-1])
+        return Trainer(cfg, load_training_data(cfg))
+
+    return build

@@ -1,0 +1,212 @@
+"""Whole runs through the command line, on a toy model."""
+
+import dataclasses
+import json
+import math
+import pickle
+import shutil
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mmcdet.cli import main
+from mmcdet.config import load_config
+from mmcdet.engine.imagenet import load_imagenet_weights
+from mmcdet.engine.progress import read_metrics
+from mmcdet.engine.trained import TrainedModel
+from mmcdet.engine.trainer import Diverged, Trainer
+from mmcdet.errors import UserError
+from mmcdet.modeling.detector import build_detector
+
+
+def train(config, folder, *arguments):
+    main(["train", "--config-file", config, "OUTPUT_DIR", str(folder), *map(str, arguments)])
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def config(tiny_config_file):
+    return tiny_config_file()
+
+
+@pytest.fixture(scope="module")
+def run(config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(config, folder)
+    return folder
+
+
+def test_a_run_writes_its_folder(run):
+    names = {path.name for path in run.iterdir()}
+    assert {"config.yaml", "log.txt", "model_final.pth", "report.html"} <= names
+    assert any(name.startswith("events.out.tfevents") for name in names)
+    metrics = read_metrics(run)
+    assert [row["iteration"] for row in metrics] == list(range(12))
+    assert ["loss_mlm" in row for row in metrics] == [False] * 4 + [True] * 8
+    assert ["loss_distill" in row for row in metrics] == [False] * 8 + [True] * 4
+    results = read(run / "results.json")
+    assert {"AP", "AP50", "AP50-novel", "AP50-base"} <= results["demo_val"]["bbox"].keys()
+    assert results["demo_val"]["protocol"]["novel_classes_with_training_boxes"] == []
+    assert results["demo_val_captions"]["protocol"]["concepts"] > 0
+
+
+def test_the_final_model_is_the_student_alone(run):
+    final = torch.load(run / "model_final.pth", weights_only=True)
+    assert "training" not in final
+    assert {key.split(".")[0] for key in final["model"]} == {
+        "backbone",
+        "proposal_generator",
+        "roi_heads",
+    }
+    last = torch.load(run / "stage2/last.pth", weights_only=True)
+    assert_close(final["model"], last["model"])
+    assert last["training"]["extras"]["teacher"]
+
+
+def test_stage_2_starts_from_stage_1s_teacher(config, run, tmp_path):
+    start = run / "stage1/last.pth"
+    train(config, tmp_path, "STAGES", "[stage2]", "SOLVER.MAX_ITER", 0, "MODEL.WEIGHTS", start)
+    before, after = torch.load(start), torch.load(tmp_path / "stage2/last.pth")
+    assert_close(after["training"]["extras"], before["training"]["extras"])
+
+
+def test_a_checkpoint_alone_gives_the_runs_scores(run, scene_specs, tmp_path, monkeypatch):
+    shutil.copy(run / "model_final.pth", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    spec = scene_specs["demo_val"]
+    data = ["--boxes", spec.boxes, "--images", spec.images, "--novel", ", ".join(spec.novel)]
+    main(["eval", "--weights", "model_final.pth", *data, "MODEL.DEVICE", "cpu"])
+    first = tmp_path / "output/eval-1"
+    assert read(first / "predictions.json") == read(run / "stage2/predictions.json")
+    main(["eval", "--predictions", str(first / "predictions.json"), *data])
+    for folder in (first, tmp_path / "output/eval-2"):
+        scores = read(folder / "results.json")["instances_val"]["bbox"]
+        assert scores == read(run / "results.json")["demo_val"]["bbox"]
+
+
+def test_eval_only_leaves_the_run_as_it_is(config, run):
+    report = (run / "report.html").read_bytes()
+    train(config, run, "--eval-only")
+    assert read(run / "eval/results.json")["demo_val"] == read(run / "results.json")["demo_val"]
+    assert (run / "report.html").read_bytes() == report
+
+
+@pytest.mark.parametrize("fatal_call", [4, 5, 8])
+def test_a_resumed_run_ends_with_the_same_weights(config, run, tmp_path, monkeypatch, fatal_call):
+    calls, take_step = [], Trainer.take_step
+
+    def failing_step(self, shares):
+        calls.append(None)
+        if len(calls) == fatal_call:
+            raise MemoryError
+        return take_step(self, shares)
+
+    monkeypatch.setattr(Trainer, "take_step", failing_step)
+    with pytest.raises(MemoryError):
+        train(config, tmp_path)
+    train(config, tmp_path, "--resume")
+    resumed, unbroken = (torch.load(folder / "model_final.pth") for folder in (tmp_path, run))
+    assert_close(resumed["model"], unbroken["model"], atol=0, rtol=0)
+    losses = [[row["total_loss"] for row in read_metrics(folder)] for folder in (tmp_path, run)]
+    assert losses[0] == losses[1]
+
+
+def test_a_run_is_replaced_only_when_asked(config, run, tmp_path, capsys):
+    folder = shutil.copytree(run, tmp_path / "run")
+    (folder / "stage1/notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="already holds a run"):
+        train(config, folder)
+    with pytest.raises(SystemExit, match="boxes has steps left"):
+        train(config, folder, "--resume", "SOLVER.MAX_ITER", 5)
+    assert "SOLVER.MAX_ITER: 4 -> 5" in capsys.readouterr().out
+    assert (folder / "config.yaml").read_text() == (run / "config.yaml").read_text()
+    train(config, folder, "--overwrite", "STAGES", "[boxes]")
+    assert len(read_metrics(folder)) == 4
+    assert [path.name for path in folder.glob("stage*/*")] == ["notes.txt"]
+
+
+def test_a_users_own_config_in_the_folder_is_safe(config, tmp_path):
+    own = shutil.copy(config, tmp_path / "config.yaml")
+    with pytest.raises(SystemExit, match="no training run wrote"):
+        train(str(own), tmp_path, "--resume")
+
+
+def test_a_batch_with_no_boxes_and_no_concepts_trains(tiny_trainer):
+    trainer = tiny_trainer()
+    shares = trainer.steps[0]
+    for sample in shares[0].samples + shares[1].samples:
+        sample.boxes = torch.zeros(0, 4)
+        sample.text = dataclasses.replace(sample.text, box_names=(), mentions=())
+    scalars = trainer.take_step(shares)
+    assert all(map(math.isfinite, scalars.values()))
+    assert scalars["loss_mlm"] == scalars["loss_distill"] == scalars["loss_box_reg"] == 0
+    assert scalars["loss_cls"] > 0
+    assert all(weight.isfinite().all() for weight in trainer.method.parameters())
+
+
+def test_a_non_finite_loss_is_named(tiny_trainer):
+    trainer = tiny_trainer()
+    trainer.method.extras["teacher"].head[0].bias.data[0] = math.nan
+    shares = trainer.steps[0]
+    with pytest.raises(Diverged, match="Step 1 of stage2: loss_mlm is nan") as caught:
+        trainer.take_step(shares)
+    assert shares[1].samples[0].file in str(caught.value)
+
+
+class RunsCode:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_bad_checkpoints_are_refused(config, run, tiny_clip, tmp_path):
+    whole = (run / "model_final.pth").read_bytes()
+    for length in (0, 10, len(whole) // 2, len(whole) - 5):
+        (tmp_path / "cut.pth").write_bytes(whole[:length])
+        with pytest.raises(UserError, match="cut off"):
+            TrainedModel(tmp_path / "cut.pth")
+    torch.save({"model": RunsCode(tmp_path / "ran")}, tmp_path / "code.pth")
+    (tmp_path / "code.pkl").write_bytes(pickle.dumps({"model": RunsCode(tmp_path / "ran")}))
+    start = ["MODEL.WEIGHTS", run / "model_final.pth"]
+    for arguments, message in [
+        (["MODEL.WEIGHTS", tmp_path / "code.pth"], "holds code"),
+        (["MODEL.WEIGHTS", tmp_path / "code.pkl"], "would run"),
+        ([*start, "MODEL.RESNETS.DEPTH", 50], "another architecture"),
+        ([*start, "TEXT.STATES", "static"], "another text encoder"),
+        ([*start, "TEXT.ENCODER", "clip", "TEXT.MODEL", tiny_clip], "another text encoder"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            train(config, tmp_path / "run", *arguments)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_imagenet_weights_with_caffe2_names_load(config, tmp_path):
+    """The layout of the MSRA R-50.pkl that the paper starts from."""
+    detector = build_detector(load_config(config), 24)
+    branches = {"shortcut": "1", "conv1": "2a", "conv2": "2b", "conv3": "2c"}
+    blobs, expected = {"fc1000_w": torch.zeros(3).numpy()}, {}
+    for key, value in detector.state_dict().items():
+        parts = key.removeprefix("backbone.").removeprefix("roi_heads.box_head.").split(".")
+        if parts[0] in ("proposal_generator", "roi_heads") or "running" in key:
+            continue
+        suffix = "w" if "norm" not in parts else "bn_s" if parts[-1] == "weight" else "bn_b"
+        if parts[0] == "stem":
+            name = "conv1_w" if suffix == "w" else f"res_conv1_{suffix}"
+        else:
+            name = f"{parts[0]}_{parts[1]}_branch{branches[parts[2]]}_{suffix}"
+        expected[key] = torch.randn_like(value)
+        blobs[name] = expected[key].numpy()
+    (tmp_path / "R.pkl").write_bytes(pickle.dumps(blobs, protocol=2))
+    load_imagenet_weights(detector, str(tmp_path / "R.pkl"))
+    assert_close({key: detector.state_dict()[key] for key in expected}, expected)
+
+    del blobs["res5_1_branch2b_w"]
+    (tmp_path / "R.pkl").write_bytes(pickle.dumps(blobs, protocol=2))
+    with pytest.raises(UserError, match=r"has no .*res5.1.conv2"):
+        load_imagenet_weights(detector, str(tmp_path / "R.pkl"))
