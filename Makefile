@@ -14,6 +14,8 @@ $(ENV)/.created: environment.yml
 
 $(ENV)/.installed: $(ENV)/.created pyproject.toml setup.py
 	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+# The tests' oracle for LVIS. Its own requirements, such as OpenCV, serve only its drawing code.
+	"$(BIN)/python" -m pip install --quiet --no-deps lvis==0.5.3
 	touch "$@"
 
 demo: env

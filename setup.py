@@ -4,7 +4,11 @@ from setuptools import find_packages, setup
 
 setup(
     # configs/ stays at the top of the repository and ships as mmcdet/configs/ in the wheel.
-    packages=[*find_packages(include=["mmcdet*"]), "mmcdet.configs"],
+    packages=[*find_packages(include=["mmcdet*", "aligndet*"]), "mmcdet.configs"],
     package_dir={"mmcdet.configs": "configs"},
-    package_data={"mmcdet.configs": ["**/*.yaml"], "mmcdet.evaluation": ["*.html"]},
+    package_data={
+        "mmcdet.configs": ["**/*.yaml"],
+        "mmcdet.evaluation": ["*.html"],
+        "aligndet": ["*.yaml"],
+    },
 )

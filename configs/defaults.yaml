@@ -10,6 +10,7 @@ STAGES: [train]
 
 DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
   TRAIN: []  # images with boxes
+  GROUNDING: []  # images whose boxes are named by phrases of a caption
   CAPTIONS: []  # images with captions
   TEST: []  # scored after each stage
   TEST_CAPTIONS: []  # held-out captions, for the report's pictures and the teacher's accuracy
@@ -17,6 +18,7 @@ DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
 DATALOADER:
   NUM_WORKERS: 4  # per rank
   FILTER_EMPTY_ANNOTATIONS: true  # leave out training images that have no box
+  REPEAT_THRESHOLD: 0.0  # repeat images of classes that are in a smaller share of the images
   MAX_UNREADABLE_SHARE: 0.01  # unreadable training images are replaced, up to this share
 
 INPUT:
@@ -53,7 +55,7 @@ MODEL:
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
   BACKBONE:
-    NAME: build_folded_resnet_backbone  # or build_timm_backbone, build_fused_timm_backbone
+    NAME: build_folded_resnet_backbone  # or build_{timm,fused_timm,timm_fpn}_backbone
     FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
     CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs; 0: no cache
   RESNETS:
@@ -72,6 +74,10 @@ MODEL:
   FUSION:  # build_fused_timm_backbone: adds the map `fused`, at the finest stride of OUT_FEATURES
     CHANNELS: 128
     NUM_CONVS: 1
+    EXTRA_LEVELS: 0  # fused2, fused4, ...: `fused`, averaged to coarser strides
+  FPN:  # build_timm_fpn_backbone, on TIMM.OUT_FEATURES
+    OUT_CHANNELS: 256
+    NORM: !choice ["", GN]
   ANCHOR_GENERATOR:
     NAME: DefaultAnchorGenerator
     SIZES: [[32, 64, 128, 256, 512]]
@@ -96,6 +102,7 @@ MODEL:
     POSITIVE_FRACTION: 0.25
     SCORE_THRESH_TEST: 0.05
     NMS_THRESH_TEST: 0.5
+    MULT_PROPOSAL_SCORE: false  # score = sqrt(class probability x the proposal's objectness)
   ROI_BOX_HEAD:
     NAME: Res5Head  # or TimmRes5Head, LightHead
     POOLER_RESOLUTION: 14
@@ -134,11 +141,11 @@ MMCDET:
     DENOMINATOR: !choice [attention, printed]  # the positive pair's score in Eq. 18's denominator
 
 SOLVER:
-  SOURCES: [boxes]  # the kinds of data to train on: boxes, captions
+  SOURCES: [boxes]  # the kinds of data to train on: boxes, grounding, captions
   # together: every step holds a batch of each source, and their losses are averaged.
   # alternate: a step holds one source, so interleaved that all finish an epoch together.
   MIXING: !choice [together, alternate]
-  IMS_PER_BATCH: 16  # box images per step, over all ranks
+  IMS_PER_BATCH: 16  # box or grounding images per step, over all ranks
   CAPTIONS_PER_BATCH: 32  # caption images per step, over all ranks
   IMS_PER_MICRO_BATCH: 0  # most box images in memory at once on a rank; 0: no limit
   CAPTIONS_PER_MICRO_BATCH: 0
@@ -166,5 +173,6 @@ SOLVER:
   LOG_PERIOD: 20
 
 TEST:
-  DETECTIONS_PER_IMAGE: 100
+  DETECTIONS_PER_IMAGE: 100  # the LVIS protocols use their own 300
+  DETECTIONS_PER_CLASS: 10000  # Fixed AP's cap, over the whole data set
   IMS_PER_BATCH: 4  # per rank

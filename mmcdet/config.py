@@ -66,12 +66,26 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
     return settings
 
 
-def load_config(config_file: str | Path | None = None, overrides: Sequence[Any] = ()) -> CfgNode:
-    """Read a path or a shipped name, then apply `overrides`: KEY, VALUE, KEY, VALUE, ...
+def load_config(
+    config_file: str | Path | None = None,
+    overrides: Sequence[Any] = (),
+    base: Settings | None = None,
+) -> CfgNode:
+    """Read a path or a shipped name over `base`, then apply `overrides`: KEY, VALUE, KEY, ...
 
     An override of KEY holds in every stage, whatever the file says under STAGE.
     """
-    return _overridden(_read_file(str(config_file), Path()) if config_file else {}, overrides)
+    written = _read_file(str(config_file), Path()) if config_file else {}
+    return _overridden((base or {}) | written, overrides)
+
+
+def as_overrides(settings: Settings) -> list[Any]:
+    return [item for pair in settings.items() for item in pair]
+
+
+def known_settings(settings: Settings) -> Settings:
+    """Less the keys of plug-ins that were installed where the settings were saved, but not here."""
+    return {key: value for key, value in settings.items() if key in _defaults()}
 
 
 def with_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:

@@ -5,7 +5,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from mmcdet.config import flatten, stage_config
+from mmcdet.config import as_overrides, flatten, stage_config
 from mmcdet.data.catalog import check_present, resolve_spec
 from mmcdet.data.sources import all_specs
 from mmcdet.engine import distributed
@@ -45,7 +45,7 @@ def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) 
 def evaluate_with_config(cfg: CfgNode, weights: Path, folder: Path) -> Evaluation:
     """On the config's test sets, with its settings in place of the checkpoint's."""
     settings = flatten(cfg) | {"MODEL.TIMM.PRETRAINED": False}
-    model = TrainedModel(weights, [item for pair in settings.items() for item in pair])
+    model = TrainedModel(weights, as_overrides(settings))
     cache_features_on_disk(model.detector)
     specs = list(map(resolve_spec, cfg.DATASETS.TEST + cfg.DATASETS.TEST_CAPTIONS))
     return evaluate_model(model, specs, folder)

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,13 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
-        return json.loads(path.read_bytes())  # given bytes, json handles BOMs and UTF-16
+        # Given bytes, json handles BOMs and UTF-16.
+        return json.loads(path.read_bytes(), object_hook=object_hook)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeError) as error:
         raise UserError(f"{path} is not UTF-8 JSON: {error}. Export it again.") from error
 
 

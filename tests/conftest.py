@@ -80,7 +80,7 @@ def tiny_clip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scene_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
-    scenes.write_scenes(folder, {"boxes": 14, "captions": 20, "val": 5})
+    scenes.write_scenes(folder, {"boxes": 14, "grounding": 6, "captions": 20, "val": 5})
     return folder
 
 
@@ -94,6 +94,7 @@ def tiny_settings(tiny_bert, scene_specs):
     """Shrinks any shipped config's data, text encoder and schedule."""
     data = {
         "TRAIN": "demo_boxes",
+        "GROUNDING": "demo_grounding",
         "CAPTIONS": "demo_captions",
         "TEST": "demo_val",
         "TEST_CAPTIONS": "demo_val_captions",
@@ -126,6 +127,20 @@ def tiny_settings(tiny_bert, scene_specs):
 
 
 TINY_MODELS = {
+    "aligndet/swin_t.yaml": {
+        "MODEL.TIMM.NAME": "test_resnet",
+        "MODEL.TIMM.OPTIONS": [],
+        "MODEL.FPN.OUT_CHANNELS": 64,
+        "MODEL.ATSS.IN_FEATURES": ["p3", "p4", "p5"],
+        "MODEL.ATSS.NUM_CONVS": 1,
+        "MODEL.ATSS.ANCHOR_SCALE": 3,
+        "MODEL.ATSS.SCORE_THRESH_TEST": 0.001,
+        "ALIGNDET.DETECTION.NUM_CONCEPTS": 5,
+        "ALIGNDET.GROUNDING.NUM_CONCEPTS": 7,
+        "ALIGNDET.PROPOSALS.COUNT": 12,
+        "SOLVER.IMS_PER_MICRO_BATCH": 0,
+        "SOLVER.CAPTIONS_PER_MICRO_BATCH": 0,
+    },
     "mmcdet/ovcoco_r50_c4.yaml": {
         "MODEL.RESNETS.DEPTH": 26,
         "MODEL.RESNETS.STEM_OUT_CHANNELS": 4,

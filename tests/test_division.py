@@ -11,14 +11,27 @@ from rank_gradients import first_gradients
 from torch.testing import assert_close
 
 from mmcdet.data.steps import Steps
+from mmcdet.modeling.method import Batch
 
 C4 = "mmcdet/ovcoco_r50_c4.yaml"
+UNCLIPPED = {"SOLVER__MIXING": "together", "SOLVER__CLIP_GRADIENTS__ENABLED": False}
+ATSS = "aligndet/swin_t.yaml"
 EXACT = {"MMCDET__TEACHER__DROPOUT": 0, "MMCDET__DISTILL__NOISE_REMOVAL": False}
 CASES = {
     "c4": (C4, EXACT | {"MMCDET__IMAGE_LOSS__MAX_CONCEPTS": 9}),
     "c4 with noise removal": (
         C4,
         {"MMCDET__TEACHER__DROPOUT": 0, "SOLVER__CAPTIONS_PER_BATCH": 20},
+    ),
+    "atss": (ATSS, UNCLIPPED),
+    "atss with a spare rank": (
+        ATSS,
+        UNCLIPPED
+        | {
+            "SOLVER__IMS_PER_BATCH": 1,
+            "ALIGNDET__PROPOSALS__SCORE": "similarity",
+            "ALIGNDET__MATCHING": "one_to_one",
+        },
     ),
     "c4 with a spare rank": (C4, EXACT | {"SOLVER__IMS_PER_BATCH": 1}),
     "c4 with group norms": (
@@ -75,19 +88,22 @@ def test_micro_batches_give_the_whole_batchs_gradients(case, size, configs):
     assert_same_step(first_gradients(configs[case], *limits), first_gradients(configs[case]))
 
 
-def test_the_engines_gradient_is_autograds(tiny_trainer):
-    from mmcdet.modeling.method import Batch
-
-    trainer = tiny_trainer(**EXACT)
+@pytest.mark.parametrize("case", ["c4", "atss"])
+def test_the_engines_gradient_is_autograds(tiny_trainer, case, monkeypatch):
+    monkeypatch.setattr("mmcdet.engine.names.NAMES_IN_MEMORY", 3)
+    trainer = tiny_trainer(CASES[case][0], **CASES[case][1])
     shares, total = trainer.steps[0], 0
     for share in shares:
         objective = trainer.method.objectives[share.source]
         texts = [sample.text for sample in share.samples]
-        context = objective.prepare(Batch(share.seed, texts, trainer.embedder))
+        context = objective.prepare(
+            Batch(share.seed, texts, trainer.method.text_encoder.encode_names)
+        )
         partial = objective.encode(share.samples, context)
-        total += sum(objective.losses(partial.sums | partial.rows, context).terms.values()) / 2
+        terms = objective.losses(partial.sums | partial.rows, context).terms
+        total += sum(terms.values()) / len(shares)
     weights = [weight for weight in trainer.method.parameters() if weight.requires_grad]
-    plain = torch.autograd.grad(total, weights)
+    plain = torch.autograd.grad(total, weights, materialize_grads=True)
     assert trainer.compute_gradients(shares)["total_loss"] == pytest.approx(total.item())
     assert_close([weight.grad for weight in weights], list(plain))
 

@@ -14,7 +14,10 @@ MODEL:
   ROI_HEADS:
     IN_FEATURES: [fused, res4, res5]
     BATCH_SIZE_PER_IMAGE: 64
-    SCORE_THRESH_TEST: 0.001
+    # A head trained this briefly gives sloppy boxes high scores; the objectness knows better.
+    MULT_PROPOSAL_SCORE: true
+    SCORE_THRESH_TEST: 0.02
+    NMS_THRESH_TEST: 0.45
   ROI_BOX_HEAD: {NAME: LightHead, POOLER_RESOLUTION: 4, FC_DIM: 256, DROPOUT: 0.1}
 MMCDET:
   NUM_REGIONS: 24

@@ -17,6 +17,8 @@ MODEL:
     IN_FEATURES: [fused, res4]
     BATCH_SIZE_PER_IMAGE: 24
     POSITIVE_FRACTION: 0.5
+    # Among twelve classes, an untrained name's faint guesses would often be right by luck.
+    SCORE_THRESH_TEST: 0.3
   ROI_BOX_HEAD: {NAME: LightHead, POOLER_RESOLUTION: 4, FC_DIM: 128}
 MMCDET:
   NUM_REGIONS: 8

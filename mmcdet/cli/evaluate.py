@@ -1,6 +1,7 @@
 """Score a checkpoint, or a predictions file, on a built-in data set or on COCO files."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--boxes", metavar="X", help="a COCO instances file")
     parser.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
     parser.add_argument("--novel", metavar="A,B", help="classes of --boxes to score apart")
+    parser.add_argument(
+        "--protocol", choices=["coco", "lvis", "lvis_fixed"], help="default: the data set's own"
+    )
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a new output/eval-N")
     add_launch_arguments(parser)
     add_overrides(parser)
@@ -39,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
+    from mmcdet.config import load_config
     from mmcdet.data.catalog import check_present, resolve_spec
     from mmcdet.engine import distributed
     from mmcdet.engine.trained import TrainedModel
@@ -48,18 +53,22 @@ def _evaluate(args: argparse.Namespace) -> None:
     novel = [name.strip() for name in (args.novel or "").split(",") if name.strip()]
     own = {"boxes": args.boxes, "images": args.images or "", "novel": novel}
     specs = list(map(resolve_spec, args.dataset or [own]))
+    specs = [dataclasses.replace(spec, protocol=args.protocol or spec.protocol) for spec in specs]
     folder = distributed.gather(args.output or _unused_folder())[0]
     if args.predictions:
-        if len(specs) > 1 or args.overrides or distributed.world_size() > 1:
-            raise UserError("--predictions takes one data set and one process, and no config keys.")
-        evaluation = evaluate_predictions(args.predictions, specs[0], folder)
+        if len(specs) > 1 or distributed.world_size() > 1:
+            raise UserError("--predictions takes one data set and one process.")
+        cfg = load_config(None, args.overrides)
+        evaluation = evaluate_predictions(cfg, args.predictions, specs[0], folder)
     else:
         check_present(specs)
         model = TrainedModel(args.weights, args.overrides)
-        if any(spec.captions for spec in specs) and not (model.method and model.method.extras):
+        if any(spec.captions for spec in specs) and not (
+            model.method and "captions" in model.cfg.SOLVER.SOURCES
+        ):
             raise UserError(
-                f"{args.weights} has no teacher to score on captions. "
-                "Give the last.pth of a stage that trained one, such as stage2/last.pth."
+                f"{args.weights} has nothing to score on captions. "
+                "Give the last.pth of a stage that trained on them, such as stage2/last.pth."
             )
         evaluation = evaluate_model(model, specs, folder)
     if distributed.is_main():

@@ -2,23 +2,40 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import ovcoco, scenes
+from mmcdet.data import odinw, ovcoco, scenes
 from mmcdet.errors import UserError
+
+PROTOCOLS = ("coco", "lvis", "lvis_fixed")
+
+# The names in Objects365 v2's files that are misspelt, by id.
+OBJECTS365_NAMES = {
+    "38": "Monitor/TV", "53": "Basket", "99": "Dining Table", "123": "Teapot",
+    "203": "Extension Cord", "229": "Hot air balloon", "290": "Hami melon", "292": "Mushroom",
+    "300": "Tape Measure/ Ruler", "308": "Camel", "314": "Meatball", "322": "Butterfly",
+    "355": "Table Tennis paddle",
+}  # fmt: skip
+OBJECTS365_SUBSET = 660_000
 
 
 @dataclass(frozen=True)
 class DataSpec:
+    """datasets/README.md describes the formats."""
+
     name: str
     images: str
-    boxes: str = ""  # COCO instances
-    captions: str = ""  # COCO captions
+    boxes: str = ""  # COCO or LVIS instances, or a GoldG file
+    captions: str = ""  # COCO captions, a TSV file, or shards
     classes: Sequence[str] = ()  # if given: only these, and only images that have one of them
     novel: Sequence[str] = ()  # their boxes are removed in training, and scored apart in testing
+    rare_is_novel: bool = False  # LVIS's rare classes count as `novel`
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)  # names by category id
+    subset: int = 0  # if not 0: train on so many images, balanced over the classes
+    protocol: str = ""  # one of PROTOCOLS; by default lvis for LVIS files, and coco for others
 
 
 def datasets_root() -> Path:
@@ -26,32 +43,59 @@ def datasets_root() -> Path:
 
 
 def builtin_specs() -> dict[str, DataSpec]:
-    coco = datasets_root() / "coco"
-    specs = []
-    for split in ("train", "val"):
-        plain = DataSpec(
-            name=f"coco_2017_{split}",
-            images=str(coco / f"{split}2017"),
-            boxes=str(coco / "annotations" / f"instances_{split}2017.json"),
-        )
-        specs += [
-            plain,
-            dataclasses.replace(
-                plain,
-                name=f"ovcoco_{split}",
-                classes=ovcoco.BASE + ovcoco.NOVEL,
-                novel=ovcoco.NOVEL,
-            ),
-            dataclasses.replace(
-                plain,
-                name=f"coco_captions_2017_{split}",
-                captions=str(coco / "annotations" / f"captions_{split}2017.json"),
-                boxes=plain.boxes
-                if split == "val"
-                else "",  # only to check the teacher's attention
-            ),
-        ]
+    root = datasets_root()
+    specs = [*_coco_specs(root / "coco"), *_lvis_specs(root), *_pretraining_specs(root)]
+    for name, folder in odinw.FOLDERS.items():
+        for split in odinw.SPLITS:
+            files = odinw.split_files(name, root / "odinw" / folder, split)
+            specs.append(DataSpec(f"odinw_{name}_{split}", str(files[0]), str(files[1])))
     return {spec.name: spec for spec in specs}
+
+
+def _coco_specs(coco: Path) -> Iterator[DataSpec]:
+    for split in ("train", "val"):
+        images = str(coco / f"{split}2017")
+        boxes, captions = (
+            str(coco / "annotations" / f"{kind}_{split}2017.json")
+            for kind in ("instances", "captions")
+        )
+        yield DataSpec(f"coco_2017_{split}", images, boxes)
+        yield DataSpec(
+            f"ovcoco_{split}", images, boxes, "", ovcoco.BASE + ovcoco.NOVEL, ovcoco.NOVEL
+        )
+        # Held-out captions come with boxes, to check where the teacher looks.
+        yield DataSpec(f"coco_captions_2017_{split}", images, boxes * (split == "val"), captions)
+
+
+def _lvis_specs(root: Path) -> Iterator[DataSpec]:
+    for split in ("train", "val", "minival"):
+        name = f"lvis_v1_{split}"
+        plain = DataSpec(name, str(root / "coco"), str(root / "lvis" / f"{name}.json"))
+        yield plain
+        yield dataclasses.replace(plain, name=f"ovlvis_{split}", rare_is_novel=True)
+        if split != "train":
+            yield dataclasses.replace(plain, name=f"{name}_fixed", protocol="lvis_fixed")
+
+
+def _pretraining_specs(root: Path) -> Iterator[DataSpec]:
+    for split in ("train", "val"):
+        boxes = root / "objects365" / "annotations" / f"zhiyuan_objv2_{split}.json"
+        images = root / "objects365" / split
+        plain = DataSpec(f"objects365_v2_{split}", str(images), str(boxes), rename=OBJECTS365_NAMES)
+        yield plain
+        if split == "train":
+            yield dataclasses.replace(plain, name=f"{plain.name}_660k", subset=OBJECTS365_SUBSET)
+    for name, images_path, file in (
+        ("goldg_flickr", "flickr30k/flickr30k_images", "final_flickr_separateGT_train.json"),
+        ("goldg_gqa", "gqa/images", "final_mixed_train_no_coco.json"),
+    ):
+        yield DataSpec(name, str(root / images_path), str(root / "mdetr_annotations" / file))
+    for name, tsv in (("cc3m", "Train_GCC-training.tsv"), ("cc12m", "cc12m.tsv")):
+        folder = root / name
+        if (folder / "training").is_dir():
+            yield DataSpec(name, str(folder / "training"), captions=str(folder / tsv))
+        else:
+            yield DataSpec(name, str(folder), captions=str(folder))
 
 
 def demo_specs(folder: Path) -> dict[str, DataSpec]:
@@ -64,6 +108,9 @@ def demo_specs(folder: Path) -> dict[str, DataSpec]:
 
     specs = [
         spec("demo_boxes", "boxes", "instances"),
+        DataSpec(
+            "demo_grounding", str(folder / "grounding"), str(folder / "annotations/grounding.json")
+        ),
         spec("demo_captions", "captions", "captions"),
         spec("demo_val", "val", "instances", novel=scenes.NOVEL),
         spec("demo_val_captions", "val", "instances", "captions"),
@@ -81,7 +128,8 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
         if entry in DEMO_NAMES:
             return demo_specs(scenes.cached_scenes())[entry]
         if entry not in builtin:
-            names = ", ".join([*builtin, *DEMO_NAMES])
+            listed = [name for name in builtin if not name.startswith("odinw_")]
+            names = ", ".join([*listed, "odinw_<set>_<split>", *DEMO_NAMES])
             raise UserError(f"Unknown data set {entry!r}. Built in: {names}.")
         return builtin[entry]
     fields = dict(entry)
@@ -93,6 +141,11 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
     for key in ("classes", "novel"):
         if isinstance(fields.get(key), str):
             raise UserError(f"In the data set {entry}, write `{key}` as a list: [{fields[key]}].")
+    if fields.get("protocol") not in (None, "", *PROTOCOLS):
+        raise UserError(
+            f"In the data set {entry}, `protocol` must be one of {', '.join(PROTOCOLS)}."
+        )
+    fields["rename"] = {str(key): name for key, name in fields.get("rename", {}).items()}
     for key in fields.keys() & {"images", "boxes", "captions"}:
         fields[key] = str(Path(fields[key]).expanduser()) if fields[key] else ""
     name = Path(fields.get("captions") or fields.get("boxes") or fields["images"]).stem

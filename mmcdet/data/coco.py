@@ -1,8 +1,8 @@
-"""COCO's instance and caption files."""
+"""COCO's instance and caption files, and their dialects: LVIS, Objects365, Roboflow, Detic."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,27 @@ from mmcdet.errors import UserError
 from mmcdet.files import read_json
 
 
-def read_instances(path: Path) -> tuple[list[Record], list[Category]]:
+def read_instances(
+    path: Path, renamed: Mapping[str, str] | None = None
+) -> tuple[list[Record], list[Category]]:
+    """`renamed` gives new names by category id, as text."""
     content = read_json(path)
     with expecting(path, "COCO instances"):
-        records = _image_records(path, content)
+        records = image_records(path, content)
+        for category in content["categories"]:
+            category["name"] = (renamed or {}).get(str(category["id"]), str(category["name"]))
         names = {str(category["id"]): category["name"] for category in content["categories"]}
         if len(names) < len(content["categories"]):
             raise UserError(f"{path}: two categories share an id. Give each its own.")
-        for record in records.values():
+        for record, image in zip(records.values(), content["images"], strict=True):
             record["objects"] = []
+            if "neg_category_ids" in image:
+                record["absent"] = [names[str(i)] for i in image["neg_category_ids"]]
+                record["partial"] = [names[str(i)] for i in image["not_exhaustive_category_ids"]]
         for entry in content["annotations"]:
-            name = _referenced(path, entry, "category_id", names)
-            record = _referenced(path, entry, "image_id", records)
-            record["objects"].append(_annotation(path, entry, name))
+            name = referenced(path, entry, "category_id", names)
+            record = referenced(path, entry, "image_id", records)
+            record["objects"].append(annotation(path, entry, name))
         return list(records.values()), _categories(path, content)
 
 
@@ -31,9 +39,15 @@ def read_captions(path: Path) -> list[Record]:
     """The images that have a caption."""
     content = read_json(path)
     with expecting(path, "COCO captions"):
-        records = _image_records(path, content)
-        for entry in content["annotations"]:
-            record = _referenced(path, entry, "image_id", records)
+        records = image_records(path, content)
+        # Detic's files for Conceptual Captions list the captions with each image.
+        listed = [
+            {"image_id": image["id"], "caption": caption}
+            for image in content["images"]
+            for caption in image.get("captions", ())
+        ]
+        for entry in listed or content["annotations"]:
+            record = referenced(path, entry, "image_id", records)
             if caption := " ".join((entry["caption"] or "").split()):
                 record.setdefault("captions", []).append(caption)
     return [record for record in records.values() if "captions" in record]
@@ -50,20 +64,26 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         raise UserError(f"{path} is not in the {layout} format: {error}.") from error
 
 
-def _image_records(path: Path, content: dict[str, Any]) -> dict[str, Record]:
+def image_records(path: Path, content: dict[str, Any]) -> dict[str, Record]:
     """By id as text, since some tools write 7 in one list and "7" in the other."""
     records: dict[str, Record] = {}
     for image in content["images"]:
         if str(image["id"]) in records:
             raise UserError(f"{path}: two images have the id {image['id']!r}. Give each its own.")
-        record = Record(id=image["id"], file=image["file_name"].replace("\\", "/"))
+        record = Record(id=image["id"], file=_file_of(image))
         if image.get("height") and image.get("width"):
             record["size"] = [int(image["height"]), int(image["width"])]
         records[str(image["id"])] = record
     return records
 
 
-def _referenced(path: Path, entry: dict[str, Any], key: str, known: dict[str, Any]) -> Any:
+def _file_of(image: dict[str, Any]) -> str:
+    if "neg_category_ids" in image and "coco_url" in image:  # LVIS mixes COCO's two folders
+        return "/".join(image["coco_url"].split("/")[-2:])
+    return image["file_name"].replace("\\", "/")
+
+
+def referenced(path: Path, entry: dict[str, Any], key: str, known: dict[str, Any]) -> Any:
     if str(entry[key]) not in known:
         raise UserError(
             f"{path}: annotation {entry.get('id')} has {key} {entry[key]!r}, which the file does "
@@ -72,7 +92,7 @@ def _referenced(path: Path, entry: dict[str, Any], key: str, known: dict[str, An
     return known[str(entry[key])]
 
 
-def _annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
+def annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
     box = [float(value) for value in entry["bbox"]]
     if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
         raise UserError(
@@ -86,21 +106,20 @@ def _annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
 def _categories(path: Path, content: dict[str, Any]) -> list[Category]:
     # Roboflow lists the other classes' supercategory as a class, with no box.
     used = {str(entry["category_id"]) for entry in content["annotations"]}
+    parents = {
+        category.get("supercategory")
+        for category in content["categories"]
+        if category.get("supercategory") != "none"
+    }
     categories: dict[str, Category] = {}
     for category in content["categories"]:
         name = category["name"]
-        is_parent = any(
-            other.get("supercategory") == name
-            for other in content["categories"]
-            if other is not category
-        )
-        if (
-            is_parent
-            and category.get("supercategory") == "none"
-            and str(category["id"]) not in used
-        ):
+        is_placeholder = name in parents and category.get("supercategory") == "none"
+        if is_placeholder and str(category["id"]) not in used:
             continue
         if name in categories:
             raise UserError(f"{path}: two categories are named {name!r}. Merge or rename them.")
         categories[name] = Category(id=category["id"], name=name)
+        if "frequency" in category:
+            categories[name]["frequency"] = category["frequency"]
     return list(categories.values())

@@ -1,42 +1,46 @@
 """From a data set's own files to cached records, for training or for testing."""
 
 import dataclasses
-import itertools
+import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import coco
+from mmcdet.data import coco, goldg, web
 from mmcdet.data.catalog import DataSpec, check_present
+from mmcdet.data.mentions import with_mentions
 from mmcdet.data.records import Dataset, Record, RecordFile
+from mmcdet.data.subsets import balanced_subset
 from mmcdet.errors import UserError
 from mmcdet.files import cache_root, digest, file_digest, read_json, write_json
 from mmcdet.text.concepts import ConceptVocabulary, Mention
-from mmcdet.text.parser import PARSER_VERSION, parse_captions
+from mmcdet.text.parser import PARSER_VERSION
 
 
 def load_test_boxes(spec: DataSpec) -> Dataset:
-    return _load_boxes(spec, without=(), keep_empty=not spec.classes, for_training=False)
+    return _load_boxes(spec, keep_empty=not spec.classes, for_training=False)
 
 
 def load_training_boxes(spec: DataSpec, keep_empty: bool = False) -> Dataset:
     """No novel box is in the result, nor any novel class."""
-    return _load_boxes(spec, without=spec.novel, keep_empty=keep_empty, for_training=True)
+    return _load_boxes(spec, keep_empty=keep_empty, for_training=True)
 
 
-def _load_boxes(
-    spec: DataSpec, without: Sequence[str], keep_empty: bool, for_training: bool
-) -> Dataset:
+def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool) -> Dataset:
     path = _annotation_file(spec, "boxes")
 
     def build() -> tuple[list[Record], dict[str, Any]]:
-        records, categories = coco.read_instances(path)
+        records, categories = coco.read_instances(path, spec.rename)
         names = {category["name"] for category in categories}
         # A misspelt novel class would be trained on, and its score would mean nothing.
         if unknown := sorted({*spec.classes, *spec.novel} - names):
             raise UserError(f"{path} has no class named {unknown[0]!r}. Spell it as the file does.")
-        wanted = set(spec.classes or names) - set(without)
+        rare = [c["name"] for c in categories if spec.rare_is_novel and c.get("frequency") == "r"]
+        if spec.rare_is_novel and not rare:
+            raise UserError(f"{path} marks no class as rare. Give an LVIS file, or list `novel`.")
+        novel = list(dict.fromkeys([*spec.novel, *rare]))
+        wanted = set(spec.classes or names) - set(novel if for_training else ())
         for record in records:
             record["objects"] = [
                 annotation
@@ -48,44 +52,53 @@ def _load_boxes(
             "category_id": [c["id"] for c in categories if c["name"] not in wanted],
         }
         records = [record for record in records if keep_empty or record["objects"]]
+        if for_training and spec.subset:
+            records = balanced_subset(records, spec.subset)
         boxes = Counter(box["name"] for record in records for box in record["objects"])
         if not boxes:
             raise UserError(f"{path} has no box of the wanted classes.")
         if for_training:  # a class with no box would only ever be a negative
             wanted = set(boxes)
         categories = [category for category in categories if category["name"] in wanted]
-        return records, {"categories": categories, "left_out": left_out}
+        return records, {"categories": categories, "novel": novel, "left_out": left_out}
 
-    key = ["boxes", file_digest(path), spec.classes, spec.novel, keep_empty, for_training]
-    return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build), tuple(spec.novel))
+    options = [spec.classes, spec.novel, spec.rare_is_novel, dict(spec.rename), spec.subset]
+    key = ["boxes", file_digest(path), options, keep_empty, for_training]
+    return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build))
+
+
+def load_grounding(spec: DataSpec) -> Dataset:
+    path = _annotation_file(spec, "boxes")
+    key = ["grounding", file_digest(path), PARSER_VERSION]
+    records = RecordFile.cached(key, lambda: (goldg.read_grounding(path), {}))
+    return Dataset(spec.name, Path(spec.images), records)
 
 
 def load_captions(spec: DataSpec) -> Dataset:
     """Caption records with their parsed mentions. They hold no boxes."""
-    path = _annotation_file(spec, "captions")
-
-    def build() -> tuple[Iterator[Record], dict[str, Any]]:
-        records = coco.read_captions(path)
-        if not records:
-            raise UserError(f"{path} has no captions.")
-        return _with_mentions(records), {}
-
-    key = ["captions", file_digest(path), PARSER_VERSION]
-    return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build))
+    path, images = _annotation_file(spec, "captions"), Path(spec.images)
+    tally: Counter[str] = Counter()
+    read: Callable[[], Iterable[Record]]
+    if path.is_dir() or path.suffix.lower() == ".tar":
+        state: list[Any] = [web.shards_state(path), str(images.absolute())]
+        read = functools.partial(web.read_shards, path, images, tally)
+    elif path.suffix.lower() in (".tsv", ".txt"):
+        state = [file_digest(path), str(images.absolute()), images.stat().st_mtime_ns]
+        read = functools.partial(web.read_tsv, path, images, tally)
+    else:
+        state, read = [file_digest(path)], functools.partial(coco.read_captions, path)
+    key = ["captions", state, PARSER_VERSION]
+    records = RecordFile.cached(key, lambda: (with_mentions(read()), {"left_out": tally}))
+    if not len(records):
+        raise UserError(
+            f"{path} has no caption with a picture in {images}. See datasets/README.md."
+        )
+    return Dataset(spec.name, images, records)
 
 
 def load_caption_boxes(spec: DataSpec) -> Dataset | None:
     """The boxes of held-out caption images, where the data set has them."""
     return load_test_boxes(dataclasses.replace(spec, classes=())) if spec.boxes else None
-
-
-def _with_mentions(records: Sequence[Record]) -> Iterator[Record]:
-    total = sum(len(record["captions"]) for record in records)
-    parsed = parse_captions((text for record in records for text in record["captions"]), total)
-    for record in records:
-        mentions: list[Any] = list(itertools.islice(parsed, len(record["captions"])))
-        yield record | {"mentions": mentions}
-    next(parsed, None)  # lets the progress bar finish
 
 
 def _annotation_file(spec: DataSpec, kind: str) -> Path:

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 2  # raise it when records change meaning
+INDEX_VERSION = 3  # raise it when records change meaning
 
 
 class Annotation(TypedDict):
@@ -29,8 +29,11 @@ class Annotation(TypedDict):
 class Record(TypedDict):
     id: int | str  # the data's own
     file: str  # below the data set's image folder
+    span: NotRequired[list[int]]  # offset and length of the picture's bytes, if `file` is a tar
     size: NotRequired[list[int]]  # height, width that the boxes were drawn on
     objects: NotRequired[list[Annotation]]
+    absent: NotRequired[list[str]]  # LVIS: classes verified not to be in the picture
+    partial: NotRequired[list[str]]  # LVIS: classes of which some objects have no box
     captions: NotRequired[list[str]]
     mentions: NotRequired[list[list[Any]]]  # per caption, its `Mention`s
 
@@ -38,6 +41,7 @@ class Record(TypedDict):
 class Category(TypedDict):
     id: int | str
     name: str
+    frequency: NotRequired[str]  # LVIS: r, c or f
 
 
 class RecordFile:
@@ -101,7 +105,11 @@ class Dataset:
     name: str
     images: Path
     records: RecordFile
-    novel: tuple[str, ...] = ()  # classes whose boxes are never trained on, and are scored apart
+
+    @property
+    def novel(self) -> list[str]:
+        """Classes whose boxes are never trained on, and are scored apart."""
+        return self.records.header.get("novel", [])
 
     @property
     def categories(self) -> list[Category]:

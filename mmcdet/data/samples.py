@@ -1,8 +1,11 @@
 """The one sample type, and how a stored record becomes one."""
 
+import io
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -11,13 +14,15 @@ from mmcdet.data.images import UnreadableImage, padded_size, read_image, to_mode
 from mmcdet.data.records import Dataset, Record
 from mmcdet.text.concepts import Mention
 
+_SIDES = re.compile(r"\b(left|right)(most)?\b", re.IGNORECASE)  # a flip would make these false
+
 
 @dataclass(frozen=True)
 class SampleText:
     """What is said about a picture. Every rank sees this for the whole step."""
 
     seed: int  # for all that is drawn at random for this sample
-    box_names: tuple[str, ...] = ()  # one per box
+    box_names: tuple[str, ...] = ()  # one per box; a box with several names is listed for each
     caption: str = ""
     mentions: tuple[Mention, ...] = ()
 
@@ -58,19 +63,20 @@ class SampleMaker:
         visible = ((boxes[:, 2:] - boxes[:, :2]) > 1e-5).all(dim=1)
         names = tuple(a["name"] for a, kept in zip(objects, visible.tolist(), strict=True) if kept)
         boxes = boxes[visible]
-        if self.flip and rng.random() < 0.5:
+        text = SampleText(seed, names)
+        if "mentions" in record:
+            text = caption_text(record, rng.randrange(len(record["captions"])), seed)
+        elif "captions" in record:
+            text = SampleText(seed, names, record["captions"][0])
+        if self.flip and rng.random() < 0.5 and not _SIDES.search(text.caption):
             image = image.flip(2)
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-
-        text = SampleText(seed, names)
-        if "captions" in record:
-            text = caption_text(record, rng.randrange(len(record["captions"])), seed)
         return Sample(
             image=image,
             padded_size=padded_size((height, width), self.pad_multiple),
             text=text,
             boxes=boxes,
-            file=str(dataset.path_of(record)),
+            file=picture_name(dataset, record),
             original_size=(picture.height, picture.width),
         )
 
@@ -80,9 +86,19 @@ def caption_text(record: Record, index: int, seed: int = 0) -> SampleText:
     return SampleText(seed, caption=record["captions"][index], mentions=mentions)
 
 
+def picture_name(dataset: Dataset, record: Record) -> str:
+    path = dataset.path_of(record)
+    return f"{path}: {record['id']}" if "span" in record else str(path)
+
+
 def read_record_image(dataset: Dataset, record: Record) -> Image.Image:
     path = dataset.path_of(record)
-    picture = read_image(path, str(path))
+    file: Path | io.BytesIO = path
+    if "span" in record:
+        with path.open("rb") as shard:
+            shard.seek(record["span"][0])
+            file = io.BytesIO(shard.read(record["span"][1]))
+    picture = read_image(file, picture_name(dataset, record))
     height, width = record.get("size", picture.size[::-1])
     if record.get("objects") and picture.size != (width, height):
         raise UnreadableImage(

@@ -7,7 +7,7 @@ box, so that only its outline tells what it is.
 import colorsys
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ from PIL import Image, ImageDraw
 from mmcdet.errors import UserError
 from mmcdet.files import cache_root, replacing, write_json
 
-SCENES_VERSION = 1  # raise it when the scenes change: they are cached
+SCENES_VERSION = 2  # raise it when the scenes change: they are cached
 SIDE = 128
 SMOOTHING = 3  # scenes are drawn this many times larger
 SIZES = (30, 50)
 MAX_TILT = math.radians(12)
-SCENES_PER_SPLIT = {"boxes": 500, "captions": 900, "val": 200}
+SCENES_PER_SPLIT = {"boxes": 500, "grounding": 200, "captions": 900, "val": 200}
 
 Outline = Sequence[tuple[float, float]]
 
@@ -76,9 +76,8 @@ class Thing:
         )
 
 
-def arrange(rng: random.Random, classes: Sequence[str]) -> list[Thing]:
-    """Two or three things of different classes that do not touch."""
-    names = rng.sample(classes, rng.choice([2, 3]))
+def arrange(rng: random.Random, names: Sequence[str]) -> list[Thing]:
+    """No two things touch."""
     while True:
         sizes = [rng.randint(*SIZES) for _ in names]
         things = [
@@ -119,45 +118,57 @@ def paint(rng: random.Random, things: Sequence[Thing]) -> Image.Image:
 
 
 def write_scenes(folder: Path, counts: Mapping[str, int] = SCENES_PER_SPLIT) -> None:
-    """Writes boxes/, captions/ and val/, and their COCO files in annotations/.
+    """Writes a folder of pictures per split, and their COCO and GoldG files in annotations/.
 
-    Box scenes show base classes only. Caption scenes show all classes, and have no boxes.
+    Scenes with training boxes show base classes only. Caption scenes show all, and have no boxes.
     """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose another.")
     for split, count in counts.items():
         (folder / split).mkdir(parents=True)
-        classes = BASE if split == "boxes" else BASE + NOVEL
-        images: list[dict[str, Any]] = []
-        boxes: list[dict[str, Any]] = []
-        captions: list[dict[str, Any]] = []
+        classes = BASE if split in ("boxes", "grounding") else BASE + NOVEL
+        scenes = []
         for image_id in range(1, count + 1):
             rng = random.Random(f"{split} {image_id}")
-            things, file_name = arrange(rng, classes), f"{image_id:04d}.png"
-            paint(rng, things).save(folder / split / file_name, compress_level=1)
-            images.append({"id": image_id, "file_name": file_name, "height": SIDE, "width": SIDE})
-            captions.append(
-                {"id": image_id, "image_id": image_id, "caption": describe(*things[:2])}
-            )
-            for thing in things:
-                boxes.append(
-                    {
-                        "id": len(boxes) + 1,
-                        "image_id": image_id,
-                        "category_id": classes.index(thing.name) + 1,
-                        "bbox": [thing.x, thing.y, thing.size, thing.size],
-                        "area": thing.size**2,
-                        "iscrowd": 0,
-                    }
-                )
-        annotations = folder / "annotations"
-        if split != "captions":
-            categories = [{"id": i, "name": name} for i, name in enumerate(classes, start=1)]
-            content = {"images": images, "annotations": boxes, "categories": categories}
-            write_json(annotations / f"instances_{split}.json", {"info": {}} | content)
-        if split != "boxes":
-            content = {"images": images, "annotations": captions}
-            write_json(annotations / f"captions_{split}.json", {"info": {}} | content)
+            names = rng.sample(classes, rng.choice([2, 3]))
+            things = arrange(rng, names)[: 2 if split == "grounding" else None]
+            paint(rng, things).save(folder / split / f"{image_id:04d}.png", compress_level=1)
+            scenes.append(things)
+        for name, content in _annotation_files(split, scenes, classes):
+            write_json(folder / "annotations" / f"{name}.json", {"info": {}} | content)
+
+
+def _annotation_files(
+    split: str, scenes: Sequence[Sequence[Thing]], classes: Sequence[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    images: list[dict[str, Any]] = []
+    boxes: list[dict[str, Any]] = []
+    captions = []
+    for image_id, things in enumerate(scenes, start=1):
+        caption = describe(*things[:2])
+        images.append(
+            {"id": image_id, "file_name": f"{image_id:04d}.png", "height": SIDE, "width": SIDE}
+        )
+        captions.append({"id": image_id, "image_id": image_id, "caption": caption})
+        for thing in things:
+            box = {
+                "id": len(boxes) + 1,
+                "image_id": image_id,
+                "category_id": classes.index(thing.name) + 1,
+                "bbox": [thing.x, thing.y, thing.size, thing.size],
+                "area": thing.size**2,
+                "iscrowd": 0,
+            }
+            if split == "grounding":
+                images[-1]["caption"], start = caption, caption.index(thing.phrase)
+                box["tokens_positive"] = [[start, start + len(thing.phrase)]]
+            boxes.append(box)
+    categories = [{"id": i, "name": name} for i, name in enumerate(classes, start=1)]
+    if split != "captions":
+        name = "grounding" if split == "grounding" else f"instances_{split}"
+        yield name, {"images": images, "annotations": boxes, "categories": categories}
+    if split in ("captions", "val"):
+        yield f"captions_{split}", {"images": images, "annotations": captions}
 
 
 def cached_scenes() -> Path:

@@ -1,5 +1,7 @@
 """From a config to the data that it trains and tests on."""
 
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +11,20 @@ from mmcdet.data.catalog import DataSpec, resolve_spec
 from mmcdet.data.datasets import (
     load_captions,
     load_concept_vocabulary,
+    load_grounding,
     load_test_boxes,
     load_training_boxes,
 )
 from mmcdet.data.records import Dataset
 from mmcdet.data.samples import SampleMaker
 from mmcdet.data.steps import Source
+from mmcdet.data.subsets import repeat_factors
 from mmcdet.errors import UserError
 from mmcdet.text.concepts import ConceptVocabulary
 
-DATASETS_KEY = {"boxes": "TRAIN", "captions": "CAPTIONS"}
+logger = logging.getLogger(__name__)
+
+DATASETS_KEY = {"boxes": "TRAIN", "grounding": "GROUNDING", "captions": "CAPTIONS"}
 
 
 @dataclass
@@ -66,18 +72,35 @@ def _load_source(cfg: CfgNode, name: str, specs: Sequence[DataSpec]) -> Source:
     solver, sizes = cfg.SOLVER, cfg.INPUT
     if name == "captions":
         datasets = list(map(load_captions, specs))
+        for dataset in datasets:
+            if left_out := Counter(dataset.records.header["left_out"]):
+                logger.info(
+                    "%s: training on %d pairs; %d pictures are missing, and %d have no caption.",
+                    *(
+                        dataset.name,
+                        len(dataset.records),
+                        left_out["missing"],
+                        left_out["uncaptioned"],
+                    ),
+                )
         short_sides, max_side = sizes.MIN_SIZE_CAPTIONS, sizes.MAX_SIZE_CAPTIONS
         batch, micro_batch = solver.CAPTIONS_PER_BATCH, solver.CAPTIONS_PER_MICRO_BATCH
     else:
         keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
-        datasets = [load_training_boxes(spec, keep_empty) for spec in specs]
+        datasets = [
+            load_grounding(spec) if name == "grounding" else load_training_boxes(spec, keep_empty)
+            for spec in specs
+        ]
         short_sides, max_side = sizes.MIN_SIZE_TRAIN, sizes.MAX_SIZE_TRAIN
         batch, micro_batch = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
     if batch < 1:
         raise UserError(f"A batch of {name} has {batch} images. Take it out of SOLVER.SOURCES.")
     flip = sizes.RANDOM_FLIP == "horizontal"
     maker = SampleMaker(short_sides, max_side, sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
-    return Source(name, datasets, maker, batch, micro_batch)
+    threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
+    if name == "boxes" and threshold:
+        repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)
+    return Source(name, datasets, maker, batch, micro_batch, repeats)
 
 
 def testing_sample_maker(cfg: CfgNode) -> SampleMaker:

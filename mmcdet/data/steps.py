@@ -18,7 +18,7 @@ from mmcdet.seeds import derive_seed
 MAX_REPLACEMENT_TRIES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """One kind of supervision."""
 
@@ -27,13 +27,18 @@ class Source:
     make_sample: SampleMaker
     batch_size: int  # over all ranks
     micro_batch_size: int = 0  # 0: a rank's whole share at once
+    repeats: np.ndarray | None = None  # how often an epoch shows each image, on average
 
     def __len__(self) -> int:
         return sum(len(dataset.records) for dataset in self.datasets)
 
+    @functools.cached_property
+    def epoch_size(self) -> int:
+        return len(self) if self.repeats is None else round(self.repeats.sum())
+
     @property
     def batches_per_epoch(self) -> int:
-        return math.ceil(len(self) / self.batch_size)
+        return math.ceil(self.epoch_size / self.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Dataset, Record]:
         starts = [0, *itertools.accumulate(len(dataset.records) for dataset in self.datasets)]
@@ -59,9 +64,13 @@ def share_of(total: int, rank: int, world_size: int) -> range:
     return range(total * rank // world_size, total * (rank + 1) // world_size)
 
 
-@functools.lru_cache(maxsize=8)
-def _epoch_order(seed: int, size: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(np.arange(size, dtype=np.int32))
+@functools.lru_cache(maxsize=6)
+def _epoch_order(seed: int, source: Source) -> np.ndarray:
+    rng, indices = np.random.default_rng(seed), np.arange(source.epoch_size, dtype=np.int32)
+    if source.repeats is not None:  # evenly spaced draws round each image's count up or down
+        ends = source.repeats.cumsum()
+        indices = ends.searchsorted((indices + rng.random()) * ends[-1] / len(indices))
+    return rng.permutation(indices)
 
 
 class Steps(torch.utils.data.Dataset):
@@ -102,8 +111,8 @@ class Steps(torch.utils.data.Dataset):
             source.name, seed, source.batch_size, source.micro_batch_size, [], [], not positions
         )
         for position in positions or [0]:
-            epoch, offset = divmod(batch * source.batch_size + position, len(source))
-            order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), len(source))
+            epoch, offset = divmod(batch * source.batch_size + position, source.epoch_size)
+            order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), source)
             self._add_sample(share, source, int(order[offset]), position)
         return share
 

@@ -12,7 +12,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from mmcdet.config import config_from_settings, flatten
+from mmcdet.config import Settings, config_from_settings, flatten, known_settings
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
 from mmcdet.modeling.method import Method
@@ -47,7 +47,12 @@ class Checkpoint:
 
     @property
     def config(self) -> CfgNode:
-        return config_from_settings(self.content["config"], str(self.path))
+        return config_from_settings(known_settings(self.content["config"]), str(self.path))
+
+    def model_settings(self) -> Settings:
+        """Its config, less what belonged to its run: the data, schedule, folder and device."""
+        of_run = ("DATASETS.", "SOLVER.", "STAGE", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE")
+        return {key: v for key, v in flatten(self.config).items() if not key.startswith(of_run)}
 
     @property
     def training(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A data set's detections, as columns and as a COCO results file."""
 
 import json
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from detectron2.structures import Instances
@@ -64,29 +66,37 @@ def write_predictions(path: Path, detections: Detections, dataset: Dataset) -> N
 
 
 def read_predictions(path: Path, dataset: Dataset) -> Detections:
-    """Rows for images and classes that the protocol leaves out are dropped; others are an error."""
-    rows = read_json(path)
+    """Rows for images and classes that the data set leaves out are dropped; others are an error."""
+    left_out = dataset.records.header["left_out"]
+    known: dict[str, Iterable[Any]] = {
+        "image_id": dataset.records,
+        "category_id": dataset.categories,
+    }
+    index_of = {
+        key: dict.fromkeys(map(str, left_out[key]), -1)
+        | {str(entry["id"]): index for index, entry in enumerate(entries)}
+        for key, entries in known.items()
+    }
+    indices, numbers = array("i"), array("d")
+
+    def add_row(row: dict[str, Any]) -> None:
+        """As the parser meets it: millions of dicts would not fit in memory."""
+        if "counts" in row:  # a row's mask
+            return
+        for key, index in index_of.items():
+            if str(row[key]) not in index:
+                raise UserError(
+                    f"{path} has the {key} {row[key]!r}, which {dataset.name} lacks. "
+                    "Use the ids of the annotation file."
+                )
+            indices.append(index[str(row[key])])
+        x, y, width, height = row["bbox"]
+        numbers.extend((x, y, width, height, row["score"]))
+
     with expecting(path, "COCO results"):
-        images = _indices(path, rows, "image_id", [r["id"] for r in dataset.records], dataset)
-        classes = _indices(
-            path, rows, "category_id", [c["id"] for c in dataset.categories], dataset
-        )
-        boxes = np.array([row["bbox"] for row in rows], np.float64).reshape(len(rows), 4)
-        scores = np.array([row["score"] for row in rows], np.float64)
-    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+        if not isinstance(read_json(path, add_row), list):
+            raise TypeError("it is not a list")
+    (images, classes), values = np.asarray(indices).reshape(-1, 2).T, np.reshape(numbers, (-1, 5))
+    if not np.isfinite(values).all():
         raise UserError(f"{path} has a box or a score that is not a number. Remove that row.")
-    return Detections(images, classes, boxes, scores)[(images >= 0) & (classes >= 0)]
-
-
-def _indices(
-    path: Path, rows: list[dict], key: str, ids: Sequence[int | str], dataset: Dataset
-) -> np.ndarray:
-    index = dict.fromkeys(map(str, dataset.records.header["left_out"][key]), -1)
-    index |= {str(value): position for position, value in enumerate(ids)}
-    values = [str(row[key]) for row in rows]
-    if unknown := set(values) - index.keys():
-        raise UserError(
-            f"{path} has the {key} {min(unknown)}, which {dataset.name} lacks. "
-            "Use the ids of the annotation file."
-        )
-    return np.array([index[value] for value in values], np.int32)
+    return Detections(images, classes, values[:, :4], values[:, 4])[(images >= 0) & (classes >= 0)]

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
+
 from mmcdet.data.catalog import DataSpec, check_present
 from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
@@ -17,6 +19,7 @@ from mmcdet.evaluation.detections import Detections, read_predictions, write_pre
 from mmcdet.evaluation.gallery import Gallery, caption_gallery, detection_gallery
 from mmcdet.evaluation.inference import detect_all
 from mmcdet.evaluation.masked_concepts import score_teacher
+from mmcdet.evaluation.protocols import Protocol, choose_protocol
 from mmcdet.evaluation.scoring import score_boxes
 from mmcdet.files import write_json
 from mmcdet.modeling.mmcdet_method import MMCDet
@@ -44,11 +47,12 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     for spec in box_specs:
         with distributed.one_rank_first():
             dataset = load_test_boxes(spec)
-        detections = detect_all(model, dataset)
+        protocol = choose_protocol(model.cfg, spec, dataset)
+        detections = detect_all(model, dataset, protocol)
         if distributed.is_main():
             suffix = "_" + re.sub(r"\W", "_", spec.name) if len(box_specs) > 1 else ""
             write_predictions(folder / f"predictions{suffix}.json", detections, dataset)
-            _add_boxes(evaluation, dataset, detections, _model_protocol(model, dataset))
+            _add_boxes(evaluation, dataset, detections, protocol, _origin(model, dataset, protocol))
     for spec in specs:
         if spec.captions and model.method:
             if isinstance(model.method, MMCDet) and model.method.has_teacher:
@@ -64,21 +68,24 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     return evaluation
 
 
-def evaluate_predictions(path: Path, spec: DataSpec, folder: Path) -> Evaluation:
+def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path) -> Evaluation:
     dataset, evaluation = load_test_boxes(spec), Evaluation()
-    _add_boxes(evaluation, dataset, read_predictions(path, dataset), {"predictions": str(path)})
+    protocol = choose_protocol(cfg, spec, dataset)
+    detections = protocol.cap(read_predictions(path, dataset))
+    _add_boxes(evaluation, dataset, detections, protocol, {"predictions": str(path)})
     write_json(folder / "results.json", evaluation.results, indent=1)
     return evaluation
 
 
-def _model_protocol(model: TrainedModel, dataset: Dataset) -> dict[str, Any]:
+def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[str, Any]:
     cfg = model.cfg
     leaked = [name for name in dataset.novel if name in model.saw["boxes_of"]]
     if leaked:
         logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
     return {
         "image_size": [cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST],
-        "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+        "detections_per_pass": protocol.per_pass,
+        "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
         "text_encoder": cfg.TEXT.MODEL,
         "prompts": cfg.TEXT.PROMPTS,
         "trained_on": model.saw["datasets"],
@@ -88,16 +95,21 @@ def _model_protocol(model: TrainedModel, dataset: Dataset) -> dict[str, Any]:
 
 
 def _add_boxes(
-    evaluation: Evaluation, dataset: Dataset, detections: Detections, origin: dict[str, Any]
+    evaluation: Evaluation,
+    dataset: Dataset,
+    detections: Detections,
+    protocol: Protocol,
+    origin: dict[str, Any],
 ) -> None:
-    protocol = {
+    facts = {
         "split": dataset.name,
-        "metric": "COCO box AP, all classes in one pass",
+        **protocol.describe(),
         "images": len(dataset.records),
         "classes": len(dataset.categories),
         "novel_classes": list(dataset.novel),
     }
-    result: dict[str, Any] = score_boxes(dataset, detections) | {"protocol": protocol | origin}
+    result: dict[str, Any] = score_boxes(dataset, detections, protocol.is_federated)
+    result["protocol"] = facts | origin
     evaluation.results[dataset.name] = result
     evaluation.galleries.append(detection_gallery(dataset, detections))
     _log(dataset.name, {key: result["bbox"][key] for key in HEADLINE if key in result["bbox"]})

@@ -14,6 +14,7 @@ from mmcdet.data.steps import share_of
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
+from mmcdet.evaluation.protocols import Protocol
 
 
 class _Batches(torch.utils.data.Dataset):
@@ -44,12 +45,17 @@ def own_batches(
         yield indices, samples
 
 
-def detect_all(model: TrainedModel, dataset: Dataset) -> Detections:
+def detect_all(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> Detections:
     """All ranks' detections on rank 0, and none elsewhere."""
     cfg, vectors = model.cfg, model.embed(dataset.class_names)
     batches = list(itertools.batched(range(len(dataset.records)), cfg.TEST.IMS_PER_BATCH))
     maker = testing_sample_maker(cfg)
-    found: list[Detections] = []
-    for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
-        found += map(Detections.from_instances, indices, model.detector.detect(samples, vectors))
-    return Detections.join(distributed.gather_on_main(Detections.join(found)))
+
+    def found() -> Iterator[Detections]:
+        for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
+            instances = model.detector.detect(
+                samples, vectors, protocol.per_pass, protocol.classes_per_pass
+            )
+            yield from map(Detections.from_instances, indices, instances)
+
+    return protocol.collect(distributed.gather_on_main(protocol.collect(found())))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_ELEMENTS = 2**25  # of one (images, texts, words, regions) block
+CHUNK_ELEMENTS = 2**24  # of one (images, texts, words, regions) block
 
 
 def masked_softmax(logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

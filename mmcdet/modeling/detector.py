@@ -5,7 +5,7 @@ Shapes: K classes, D text width. Boxes are xyxy pixels.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,10 @@ from torch import nn
 from mmcdet.data.images import padded_size
 from mmcdet.data.samples import Sample, SampleText
 from mmcdet.modeling.registries import registered
+
+# Given class vectors (K, D) and a count, an image's best detections of those classes: `pred_boxes`
+# on the resized image, `scores` and `pred_classes`, best first.
+Finder = Callable[[torch.Tensor, int], Instances]
 
 
 @dataclass
@@ -33,18 +37,31 @@ class OpenVocabularyDetector(nn.Module, ABC):
     class_vectors: torch.Tensor  # (K, D) unit vectors
 
     def __init__(
-        self, backbone: Backbone, pixel_mean: Sequence[float], pixel_std: Sequence[float]
+        self,
+        backbone: Backbone,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        detections_per_image: int,
     ) -> None:
         super().__init__()
         self.backbone = backbone
+        self.detections_per_image = detections_per_image
         self.class_names: list[str] = []
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).float()[:, None, None], False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).float()[:, None, None], False)
         self.register_buffer("class_vectors", torch.zeros(0, 0), False)
 
+    @classmethod
+    def shared_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+        }
+
     @abstractmethod
-    def _detect(self, images: ImageList, class_vectors: torch.Tensor) -> list[Instances]:
-        """`pred_boxes`, `scores` and `pred_classes`, best first, on the resized images."""
+    def _finders(self, images: ImageList) -> list[Finder]:
+        """Does all the work that is the same for any classes."""
 
     @abstractmethod
     def _box_sums(
@@ -78,10 +95,8 @@ class OpenVocabularyDetector(nn.Module, ABC):
                 canvas[:, :height, :width] = (image - self.pixel_mean) / self.pixel_std
             yield indices, ImageList(pixels, sizes)
 
-    def box_sums(
-        self, samples: Sequence[Sample], labels: Sequence[torch.Tensor], class_vectors: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        targets = [
+    def targets(self, samples: Sequence[Sample], labels: Sequence[torch.Tensor]) -> list[Target]:
+        return [
             Target(
                 sample.boxes.to(self.device),
                 sample_labels.to(self.device),
@@ -89,21 +104,43 @@ class OpenVocabularyDetector(nn.Module, ABC):
             )
             for sample, sample_labels in zip(samples, labels, strict=True)
         ]
-        parts = [
-            self._box_sums(images, [targets[i] for i in indices], class_vectors)
-            for indices, images in self.batches(samples)
-        ]
-        return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+
+    def box_sums(
+        self, samples: Sequence[Sample], labels: Sequence[torch.Tensor], class_vectors: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        targets = self.targets(samples, labels)
+        return added(
+            [
+                self._box_sums(images, [targets[i] for i in indices], class_vectors)
+                for indices, images in self.batches(samples)
+            ]
+        )
 
     @torch.no_grad()
     def detect(
-        self, samples: Sequence[Sample], class_vectors: torch.Tensor | None = None
+        self,
+        samples: Sequence[Sample],
+        class_vectors: torch.Tensor | None = None,
+        count: int | None = None,
+        classes_per_pass: int | None = None,
     ) -> list[Instances]:
-        """Detections on the original pictures; by default, of the model's own vocabulary."""
+        """Detections on the original pictures; by default, of the model's own vocabulary.
+
+        With `classes_per_pass`, each group of so many classes gets `count` detections of its own.
+        """
         vectors = self.class_vectors if class_vectors is None else class_vectors
-        found: dict[int, Instances] = {}
+        group_size = classes_per_pass or len(vectors)
+        found = {}
         for indices, images in self.batches(samples):
-            found.update(zip(indices, self._detect(images, vectors), strict=True))
+            for index, find in zip(indices, self._finders(images), strict=True):
+                groups = []
+                for first in range(0, len(vectors), group_size):
+                    group = find(
+                        vectors[first : first + group_size], count or self.detections_per_image
+                    )
+                    group.pred_classes = group.pred_classes + first
+                    groups.append(group)
+                found[index] = Instances.cat(groups)
         return [detector_postprocess(found[i], *s.original_size) for i, s in enumerate(samples)]
 
     def forward(self, batched_inputs: Sequence[Mapping[str, Any]]) -> Any:
@@ -113,6 +150,10 @@ class OpenVocabularyDetector(nn.Module, ABC):
             return [{"instances": instances} for instances in self.detect(samples)]
         labels = [entry["instances"].gt_classes for entry in batched_inputs]
         return self.box_losses(self.box_sums(samples, labels, self.class_vectors))
+
+
+def added(parts: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
 
 
 def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:

@@ -25,11 +25,13 @@ class TextClassifier(nn.Module):
         """(N, D) unit vectors in the text space."""
         return F.normalize(self.linear(features).float(), dim=-1)
 
-    def forward(self, features: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
-        """(N, K)"""
-        regions = self.embed(features)
-        with full_precision(features):
+    def compare(self, regions: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        """(N, D), (K, D) -> logits (N, K)"""
+        with full_precision(regions):
             return self.scale * regions @ class_vectors.T
+
+    def forward(self, features: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        return self.compare(self.embed(features), class_vectors)
 
 
 class BoxPredictor(nn.Module):

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import ImageList
 
 from mmcdet.data.samples import Sample
-from mmcdet.modeling.detector import OpenVocabularyDetector, Target
+from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.roi_heads import TextROIHeads
-from mmcdet.modeling.rpn import ProposalNetwork
+from mmcdet.modeling.rpn import ProposalNetwork, Proposals
 
 
 @META_ARCH_REGISTRY.register()
@@ -37,8 +37,7 @@ class TextRCNN(OpenVocabularyDetector):
             "backbone": backbone,
             "proposal_generator": ProposalNetwork(cfg, backbone.output_shape()),
             "roi_heads": TextROIHeads(cfg, backbone.output_shape(), text_width),
-            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
-            "pixel_std": cfg.MODEL.PIXEL_STD,
+            **cls.shared_config(cfg),
         }
 
     def _box_sums(
@@ -53,19 +52,17 @@ class TextRCNN(OpenVocabularyDetector):
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)
 
-    def _detect(self, images: ImageList, class_vectors: torch.Tensor) -> list[Instances]:
+    def _finders(self, images: ImageList) -> list[Finder]:
         features = self.backbone(images.tensor)
         proposals = self._proposals(images, features)
-        return self.roi_heads.detect(features, proposals, images.image_sizes, class_vectors)
+        return self.roi_heads.finders(features, proposals, images.image_sizes)
 
     @torch.no_grad()
     def _proposals(
         self, images: ImageList, features: Mapping[str, torch.Tensor], count: int | None = None
-    ) -> list[torch.Tensor]:
+    ) -> list[Proposals]:
         outputs = self.proposal_generator(features)
-        return [
-            p.boxes for p in self.proposal_generator.propose(outputs, images.image_sizes, count)
-        ]
+        return self.proposal_generator.propose(outputs, images.image_sizes, count)
 
     def regions(self, samples: Sequence[Sample], count: int) -> Regions:
         """Each image's `count` best proposals and its whole-image box, in the text space."""
@@ -76,7 +73,7 @@ class TextRCNN(OpenVocabularyDetector):
             features = self.backbone(images.tensor)
             sides = images.tensor.new_tensor([[w, h, w, h] for h, w in images.image_sizes])
             whole = sides * sides.new_tensor([0, 0, 1, 1])
-            proposals = self._proposals(images, features, count)
+            proposals = [p.boxes for p in self._proposals(images, features, count)]
             boxes = [torch.cat(pair) for pair in zip(whole[:, None], proposals, strict=True)]
             order += indices
             vectors += self.roi_heads.embed(features, boxes).split([len(b) for b in boxes])

@@ -3,6 +3,7 @@
 Shapes: N boxes, K classes, D text width. Boxes are xyxy pixels.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,10 +18,11 @@ from detectron2.structures import Boxes, Instances, pairwise_iou
 from torch import nn
 
 from mmcdet.modeling.box_heads import Features
-from mmcdet.modeling.detector import Target
+from mmcdet.modeling.detector import Finder, Target
 from mmcdet.modeling.predictor import BoxPredictor
 from mmcdet.modeling.registries import registered
-from mmcdet.modeling.selection import best_after_nms, clip_boxes, sample_positives_and_negatives
+from mmcdet.modeling.rpn import Proposals
+from mmcdet.modeling.selection import clip_boxes, sample_positives_and_negatives, select_detections
 
 
 class TextROIHeads(nn.Module):
@@ -36,7 +38,7 @@ class TextROIHeads(nn.Module):
         positive_fraction: float,
         score_threshold: float,
         nms_threshold: float,
-        detections_per_image: int,
+        use_objectness: bool,
     ) -> None:
         super().__init__()
         self.box_head = box_head
@@ -47,7 +49,7 @@ class TextROIHeads(nn.Module):
         self.positive_fraction = positive_fraction
         self.score_threshold = score_threshold
         self.nms_threshold = nms_threshold
-        self.detections_per_image = detections_per_image
+        self.use_objectness = use_objectness
 
     @classmethod
     def from_config(
@@ -66,7 +68,7 @@ class TextROIHeads(nn.Module):
             "positive_fraction": heads.POSITIVE_FRACTION,
             "score_threshold": heads.SCORE_THRESH_TEST,
             "nms_threshold": heads.NMS_THRESH_TEST,
-            "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "use_objectness": heads.MULT_PROPOSAL_SCORE,
         }
 
     def embed(self, features: Features, boxes: list[torch.Tensor]) -> torch.Tensor:
@@ -111,30 +113,37 @@ class TextROIHeads(nn.Module):
         rois = totals["rois"].clamp(min=1)
         return {f"loss_{name}": totals[name] / rois for name in ("cls", "box_reg")}
 
-    def detect(
+    def finders(
         self,
         features: Features,
-        proposals: list[torch.Tensor],
+        proposals: Sequence[Proposals],
         image_sizes: Sequence[tuple[int, int]],
-        class_vectors: torch.Tensor,
-    ) -> list[Instances]:
-        class_features, box_features = self.box_head(features, proposals)
-        scores = self.box_predictor.cls_score(class_features, class_vectors).sigmoid()
+    ) -> list[Finder]:
+        rois = [proposal.boxes for proposal in proposals]
+        class_features, box_features = self.box_head(features, rois)
+        regions = self.box_predictor.cls_score.embed(class_features)
         deltas = self.box_predictor.bbox_pred(box_features).float()
-        boxes = self.box_coder.apply_deltas(deltas, torch.cat(proposals))
-        counts = [len(image_proposals) for image_proposals in proposals]
-        return list(map(self._select, boxes.split(counts), scores.split(counts), image_sizes))
-
-    def _select(
-        self, boxes: torch.Tensor, scores: torch.Tensor, image_size: tuple[int, int]
-    ) -> Instances:
-        """boxes (N, 4), scores (N, K)"""
-        rows, classes = (scores > self.score_threshold).nonzero(as_tuple=True)
-        boxes, scores = clip_boxes(boxes, image_size)[rows], scores[rows, classes]
-        kept = best_after_nms(boxes, scores, self.nms_threshold, self.detections_per_image, classes)
-        return Instances(
-            image_size,
-            pred_boxes=Boxes(boxes[kept]),
-            scores=scores[kept],
-            pred_classes=classes[kept],
+        boxes = self.box_coder.apply_deltas(deltas, torch.cat(rois))
+        counts = list(map(len, rois))
+        objectness = [proposal.logits.sigmoid() for proposal in proposals]
+        by_image = zip(
+            boxes.split(counts), regions.split(counts), objectness, image_sizes, strict=True
         )
+        return [functools.partial(self._find, *image) for image in by_image]
+
+    def _find(
+        self,
+        boxes: torch.Tensor,
+        regions: torch.Tensor,
+        objectness: torch.Tensor,
+        size: tuple[int, int],
+        class_vectors: torch.Tensor,
+        count: int,
+    ) -> Instances:
+        """boxes (N, 4), regions (N, D), objectness (N,)"""
+        scores = self.box_predictor.cls_score.compare(regions, class_vectors).sigmoid()
+        if self.use_objectness:
+            scores = (scores * objectness[:, None]).sqrt()
+        rows, classes = (scores > self.score_threshold).nonzero(as_tuple=True)
+        boxes, scores = clip_boxes(boxes, size)[rows], scores[rows, classes]
+        return select_detections(boxes, scores, classes, size, self.nms_threshold, count)

@@ -98,8 +98,8 @@ class ProposalNetwork(nn.Module):
         count: int | None = None,
     ) -> list[Proposals]:
         count = count or self.post_nms_topk[self.training]
-        logits, best = outputs.logits.sort(dim=1, descending=True, stable=True)
-        best = best[:, : self.pre_nms_topk[self.training]]
+        considered = min(self.pre_nms_topk[self.training], len(outputs.anchors))
+        logits, best = outputs.logits.topk(considered, dim=1)
         deltas = outputs.deltas.gather(1, best[..., None].expand(-1, -1, 4))
         decoded = self.box_coder.apply_deltas(deltas.flatten(0, 1), outputs.anchors[best.flatten()])
         proposals = []

@@ -1,6 +1,7 @@
 """Choosing among boxes: seeded sampling for training, and NMS. Boxes are xyxy pixels."""
 
 import torch
+from detectron2.structures import Boxes, Instances
 from torchvision.ops import batched_nms, nms
 
 
@@ -42,6 +43,20 @@ def best_after_nms(
         if len(kept) >= count or length >= len(order):
             return best[kept[:count]]
         length *= 3
+
+
+def select_detections(
+    boxes: torch.Tensor,
+    scores: torch.Tensor,
+    classes: torch.Tensor,
+    image_size: tuple[int, int],
+    threshold: float,
+    count: int,
+) -> Instances:
+    kept = best_after_nms(boxes, scores, threshold, count, classes)
+    return Instances(
+        image_size, pred_boxes=Boxes(boxes[kept]), scores=scores[kept], pred_classes=classes[kept]
+    )
 
 
 def clip_boxes(boxes: torch.Tensor, image_size: tuple[int, int]) -> torch.Tensor:

@@ -113,7 +113,7 @@ class TextEncoder(nn.Module, ABC):
         before, after = map(self.tokenize, prompt.split("{}"))
         room = max(self.max_words - len(before) - len(after), 1)
         name_ids = [ids[:room] for ids in name_ids]
-        tokens = self._encode_batch([before + ids + after for ids in name_ids])
+        tokens = self.encode([before + ids + after for ids in name_ids])
         spans = [(len(before) + 1, len(before) + 1 + len(ids)) for ids in name_ids]
         return F.normalize(self._pool(tokens, torch.tensor(spans, device=self.device)), dim=-1)
 

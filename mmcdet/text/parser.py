@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqdm import tqdm
-
 from mmcdet.errors import UserError
 from mmcdet.text.concepts import Concept, Mention
 from mmcdet.text.names import WORD, find_name, lower_in_place, normalize_name, singular, word_set
@@ -65,13 +63,12 @@ _EDGE = _Word("", ".", "", True, 0, 0)
 _Lexicon = Mapping[str, frozenset[str]]
 
 
-def parse_captions(captions: Iterable[str], total: int | None = None) -> Iterator[list[Mention]]:
-    """Yield each caption's mentions, in order. `total` only sizes the progress bar."""
+def parse_captions(captions: Iterable[str]) -> Iterator[list[Mention]]:
+    """Yield each caption's mentions, in order."""
     nlp, backend, lexicon = _load_models(SPACY_MODEL)
     # Capitals get tagged as proper nouns, and half an emoji (a lone surrogate) crashes spaCy.
     texts = (lower_in_place(caption).encode(errors="replace").decode() for caption in captions)
-    docs = nlp.pipe(texts, batch_size=BATCH_SIZE)
-    for doc in tqdm(docs, total=total, desc="Parsing captions", unit="caption", disable=None):
+    for doc in nlp.pipe(texts, batch_size=BATCH_SIZE):
         # All that noun chunks need of the slow attribute ruler. Unmarked, pronouns get no chunk.
         for token in doc:
             if token.tag_.startswith("NN"):

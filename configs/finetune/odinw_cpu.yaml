@@ -1,0 +1,18 @@
+# `mmcdet odinw --fine-tune` for the quick recipes' frozen backbones: about ten minutes a set on two
+# cores. Few sizes are used, so that cached features are met again.
+INPUT:
+  MIN_SIZE_TRAIN: [448, 576]
+  MAX_SIZE_TRAIN: 768
+  MIN_SIZE_TEST: 576
+  MAX_SIZE_TEST: 768
+  RANDOM_FLIP: horizontal
+SOLVER:
+  IMS_PER_BATCH: 4
+  OPTIMIZER: AdamW
+  WEIGHT_DECAY: 0.05
+  WARMUP_ITERS: 20
+  CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: full_model}
+  BASE_LR: 0.001
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  MAX_ITER: 1000
+  LOG_PERIOD: 50

@@ -1,0 +1,75 @@
+"""Which detections count: COCO's caps, LVIS's, and Fixed AP's (Dave et al. 2021)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from mmcdet.data.catalog import DataSpec
+from mmcdet.data.records import Dataset
+from mmcdet.errors import UserError
+from mmcdet.evaluation.detections import Detections
+
+LVIS_DETECTIONS = 300
+ROWS_BETWEEN_CAPS = 10_000_000
+FIXED_AP_CLASSES_PER_PASS = 40  # as GLIP asks for them
+
+
+@dataclass(frozen=True)
+class Protocol:
+    metric: str
+    is_federated: bool
+    per_pass: int  # detections that a model gives for an image and one group of classes
+    classes_per_pass: int | None = None
+    per_image: int | None = None
+    per_class: int | None = None  # over the whole data set
+
+    def cap(self, detections: Detections) -> Detections:
+        if self.per_image is not None:
+            detections = _best_of_each(detections, detections.images, self.per_image)
+        if self.per_class is not None:
+            detections = _best_of_each(detections, detections.classes, self.per_class)
+        return detections
+
+    def collect(self, parts: Iterable[Detections]) -> Detections:
+        """The capped whole of `parts`, which is capped along the way to bound the memory."""
+        held, fresh_rows = [], 0
+        for part in parts:
+            held.append(part)
+            fresh_rows += len(part)
+            if fresh_rows > ROWS_BETWEEN_CAPS:
+                held, fresh_rows = [self.cap(Detections.join(held))], 0
+        return self.cap(Detections.join(held))
+
+    def describe(self) -> dict[str, int | str]:
+        caps = {"cap_per_image": self.per_image, "cap_per_class": self.per_class}
+        return {"metric": self.metric} | {
+            name: cap for name, cap in caps.items() if cap is not None
+        }
+
+
+def choose_protocol(cfg: CfgNode, spec: DataSpec, dataset: Dataset) -> Protocol:
+    is_lvis = "absent" in dataset.records[0]
+    name = spec.protocol or ("lvis" if is_lvis else "coco")
+    if name == "coco":
+        return Protocol("COCO AP", False, cfg.TEST.DETECTIONS_PER_IMAGE)
+    if not is_lvis:
+        raise UserError(f"{spec.boxes} has no neg_category_ids, which {name} needs. Use coco.")
+    if name == "lvis":
+        return Protocol("LVIS AP", True, LVIS_DETECTIONS, per_image=LVIS_DETECTIONS)
+    per_class = cfg.TEST.DETECTIONS_PER_CLASS
+    return Protocol(
+        "LVIS Fixed AP", True, LVIS_DETECTIONS, FIXED_AP_CLASSES_PER_PASS, None, per_class
+    )
+
+
+def _best_of_each(detections: Detections, groups: np.ndarray, count: int) -> Detections:
+    """In their own order. Of equal scores, the earlier is kept."""
+    sizes = np.bincount(groups)
+    if sizes.max(initial=0) <= count:
+        return detections
+    kept = np.zeros(len(groups), bool)
+    for rows in np.split(np.argsort(groups, kind="stable"), sizes.cumsum()[:-1]):
+        kept[rows[np.argsort(-detections.scores[rows], kind="stable")[:count]]] = True
+    return detections[kept]
