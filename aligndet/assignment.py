@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
+from mmcdet.modeling.dense import cell_centres
+
 INSIDE_MARGIN = 0.01
 
 
@@ -14,8 +16,7 @@ def make_anchors(
     map_size: Sequence[int], stride: int, scale: float, device: torch.device
 ) -> torch.Tensor:
     """(cells, 4): one square on each cell's centre, row by row."""
-    rows, columns = ((torch.arange(side, device=device) + 0.5) * stride for side in map_size)
-    centres = torch.cartesian_prod(rows, columns).flip(1)
+    centres = cell_centres(map_size, stride, device)
     return torch.cat([centres - scale * stride / 2, centres + scale * stride / 2], dim=1)
 
 

@@ -168,7 +168,13 @@ class TextATSS(OpenVocabularyDetector):
         ]
 
     def _find(
-        self, cells: Cells, image: int, size: tuple[int, int], vectors: torch.Tensor, count: int
+        self,
+        cells: Cells,
+        image: int,
+        size: tuple[int, int],
+        vectors: torch.Tensor,
+        count: int,
+        with_masks: bool,
     ) -> Instances:
         probabilities = self.alignment(cells.naming_features[image], vectors).sigmoid_()
         centred = cells.centerness[image].sigmoid()

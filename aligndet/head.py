@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mmcdet.modeling.norms import group_norm
+from mmcdet.modeling.dense import by_cell, conv_tower, small_conv
 from mmcdet.modeling.predictor import full_precision
 
-INIT_STD = 0.01
 NAMING_MAP_NORM = 6.0  # of a cell's vector from a backbone map: about that of the tower's
 
 
@@ -58,14 +57,10 @@ class TextAlignment(nn.Module):
 class AtssHead(nn.Module):
     def __init__(self, channels: int, num_levels: int, num_convs: int) -> None:
         super().__init__()
-        self.class_tower = _tower(channels, num_convs)
-        self.box_tower = _tower(channels, num_convs)
-        self.geometry = nn.Conv2d(channels, 5, 3, padding=1)  # four deltas, and centerness
+        self.class_tower = conv_tower(channels, num_convs)
+        self.box_tower = conv_tower(channels, num_convs)
+        self.geometry = small_conv(channels, 5)  # four deltas, and centerness
         self.scales = nn.Parameter(torch.ones(num_levels))
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d) and module.bias is not None:
-                nn.init.normal_(module.weight, std=INIT_STD)
-                nn.init.zeros_(module.bias)
 
     def forward(
         self,
@@ -75,28 +70,23 @@ class AtssHead(nn.Module):
     ) -> Cells:
         """`naming_maps` reach the text directly, which saves a small tower from relearning them."""
         sizes = [(level.shape[2], level.shape[3]) for level in maps]
-        class_features = _by_cell([self.class_tower(level) for level in maps])
+        class_features = by_cell([self.class_tower(level) for level in maps])
         box_maps = [self.box_tower(level) for level in maps]
         geometry = [self.geometry(level).float() for level in box_maps]
-        naming = [_by_cell([_resized(source, size) for size in sizes]) for source in naming_maps]
+        naming = [by_cell([_resized(source, size) for size in sizes]) for source in naming_maps]
         return Cells(
             class_features=class_features,
-            box_features=_by_cell(box_maps),
+            box_features=by_cell(box_maps),
             naming_features=torch.cat([class_features, *naming], dim=2)
             if naming
             else class_features,
-            deltas=_by_cell(
+            deltas=by_cell(
                 [level[:, :4] * s for level, s in zip(geometry, self.scales, strict=True)]
             ),
-            centerness=_by_cell([level[:, 4:] for level in geometry])[..., 0],
+            centerness=by_cell([level[:, 4:] for level in geometry])[..., 0],
             anchors=anchors,
             map_sizes=sizes,
         )
-
-
-def _by_cell(levels: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Each (B, C, H, W) -> (B, A, C)"""
-    return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
 
 
 def _resized(source: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
@@ -108,11 +98,3 @@ def _resized(source: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
     width = source.shape[1]
     gain = source.new_full([width], NAMING_MAP_NORM / math.sqrt(width))
     return F.layer_norm(source.permute(0, 2, 3, 1), [width], gain).permute(0, 3, 1, 2)
-
-
-def _tower(channels: int, num_convs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for _ in range(num_convs):
-        conv = nn.Conv2d(channels, channels, 3, padding=1)
-        layers += [conv, group_norm(channels), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers)

@@ -29,6 +29,12 @@ INPUT:
   MAX_SIZE_CAPTIONS: 667
   MIN_SIZE_TEST: 800
   MAX_SIZE_TEST: 1333
+  RESIZE_CROP:  # in training, in place of the sizes above: long side = SIDE x a scale, then crop
+    ENABLED: false
+    SIDE: 640
+    SCALES: [0.1, 2.0]
+    CAPTION_SIDE: 320
+    CAPTION_SCALES: [0.5, 1.5]
   RANDOM_FLIP: !choice [horizontal, none]
   # Each image is padded by itself to this multiple, and images of one padded size run together.
   PAD_MULTIPLE_TRAIN: 32
@@ -45,17 +51,18 @@ TEXT:
 
 CONCEPTS:
   MIN_COUNT: 5  # rarer concepts stay in the caption as words, but are never a target
-  ADD_TEST_NAMES: false  # add the test classes' names to the vocabulary; results record it
+  ADD_TEST_NAMES: false  # add the test classes' names and synonyms; results record it
 
 MODEL:
   METHOD: MMCDet  # what trains the detector
   META_ARCHITECTURE: TextRCNN  # the detector
   DEVICE: auto  # the best one present, or any PyTorch device
-  WEIGHTS: ""  # a checkpoint of this project, or ImageNet weights in Detectron2's format
+  WEIGHTS: ""  # a checkpoint of this project, or a ResNet's in Detectron2's or torchvision's layout
+  MASK_ON: false  # TextRCNN: also predict masks, learned from the boxes that have polygons
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
   BACKBONE:
-    NAME: build_folded_resnet_backbone  # or build_{timm,fused_timm,timm_fpn}_backbone
+    NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone
     FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
     CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs; 0: no cache
   RESNETS:
@@ -75,9 +82,20 @@ MODEL:
     CHANNELS: 128
     NUM_CONVS: 1
     EXTRA_LEVELS: 0  # fused2, fused4, ...: `fused`, averaged to coarser strides
-  FPN:  # build_timm_fpn_backbone, on TIMM.OUT_FEATURES
+  FPN:  # on the backbone's OUT_FEATURES
     OUT_CHANNELS: 256
     NORM: !choice ["", GN]
+  PROPOSAL_GENERATOR:
+    NAME: !choice [RPN, CenterNet]
+  CENTERNET:
+    IN_FEATURES: [p3, p4, p5, p6, p7]
+    SIZE_RANGES: [[0, 80], [64, 160], [128, 320], [256, 640], [512, 10000000]]  # half the diagonal
+    NUM_CONVS: 4
+    PRE_NMS_TOPK_TRAIN: 4000  # per level
+    PRE_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TRAIN: 2000
+    POST_NMS_TOPK_TEST: 256
+    NMS_THRESH: 0.9
   ANCHOR_GENERATOR:
     NAME: DefaultAnchorGenerator
     SIZES: [[32, 64, 128, 256, 512]]
@@ -104,11 +122,21 @@ MODEL:
     NMS_THRESH_TEST: 0.5
     MULT_PROPOSAL_SCORE: false  # score = sqrt(class probability x the proposal's objectness)
   ROI_BOX_HEAD:
-    NAME: Res5Head  # or TimmRes5Head, LightHead
+    NAME: Res5Head  # or TimmRes5Head, LightHead, FullyConnectedHead
     POOLER_RESOLUTION: 14
     BBOX_REG_WEIGHTS: [10.0, 10.0, 5.0, 5.0]
-    FC_DIM: 256  # LightHead only
+    FC_DIM: 256  # LightHead and FullyConnectedHead
     DROPOUT: 0.0  # LightHead only
+    USE_FED_LOSS: false  # for LVIS: only a sample of the classes are negatives
+    FED_LOSS_NUM_CLASSES: 50
+    FED_LOSS_GROUP: 8  # images that share a sample, as those of one GPU do in Detic
+  ROI_BOX_CASCADE_HEAD:
+    IOUS: []  # one per stage; if given, these replace ROI_HEADS' and ROI_BOX_HEAD's
+    BBOX_REG_WEIGHTS: [[10.0, 10.0, 5.0, 5.0], [20.0, 20.0, 10.0, 10.0], [30.0, 30.0, 15.0, 15.0]]
+  ROI_MASK_HEAD:
+    POOLER_RESOLUTION: 14
+    NUM_CONV: 4
+    CONV_DIM: 256
   CLASSIFIER:
     SCALE: 50.0  # logit = SCALE x cosine, in the classifier and in every caption loss
 

@@ -102,7 +102,12 @@ def test_box_losses_follow_the_recipe(tiny_trainer):
         "loss_centerness": 0.8 * sum(bce) / len(bce),
     }
     assert_close(
-        detector.box_losses(detector.box_sums([sample], [labels], detector.class_vectors)), plain
+        detector.box_losses(
+            detector.box_sums(
+                [sample], detector.targets([sample], [labels]), detector.class_vectors
+            )
+        ),
+        plain,
     )
 
     twice = Target(sample.boxes[[0, 0, 0]], torch.tensor([4, 2, 4]), None)

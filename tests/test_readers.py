@@ -18,6 +18,7 @@ from mmcdet.data.datasets import (
     load_test_boxes,
     load_training_boxes,
 )
+from mmcdet.data.geometry import ShortSide
 from mmcdet.data.images import UnreadableImage, read_image
 from mmcdet.data.samples import SampleMaker, read_record_image
 from mmcdet.data.steps import Source, Steps
@@ -154,7 +155,7 @@ def test_boxes_follow_their_picture_through_resizing_and_flipping(tmp_path):
     dataset = load_training_boxes(
         DataSpec("", str(tmp_path), write(tmp_path / "a.json", instances([["cat"]], ["cat"])))
     )
-    maker, lefts = SampleMaker([16, 32], 99, "RGB", 32, flip=True), set()
+    maker, lefts = SampleMaker(ShortSide([16, 32], 99), "RGB", 32, flip=True), set()
     for seed in range(40):
         sample = maker(dataset, dataset.records[0], seed)
         white = (sample.image[0] > 127).nonzero().flip(1)
@@ -212,7 +213,9 @@ def test_rare_classes_are_repeated(tmp_path):
     dataset = load_training_boxes(DataSpec("", str(tmp_path), write(tmp_path / "a.json", content)))
     repeats = repeat_factors(dataset.records, 9 / 16)
     assert repeats.tolist() == [3] + [1] * 15
-    steps = Steps([Source("boxes", [dataset], SampleMaker([8], 99, "RGB", 1), 18, 0, repeats)], 0)
+    steps = Steps(
+        [Source("boxes", [dataset], SampleMaker(ShortSide([8], 99), "RGB", 1), 18, 0, repeats)], 0
+    )
     shades = sorted(sample.image[0, 0, 0].item() for sample in steps[5][0].samples)
     assert shades == [0, 0, *range(16)]
 

@@ -177,11 +177,11 @@ def test_distillation_sends_no_gradient_to_the_teacher(tiny_trainer):
     )
     assert trainer.compute_gradients(trainer.steps[0])["loss_distill"] > 0
     assert all((weight.grad == 0).all() for weight in trainer.method.extras.parameters())
-    assert trainer.method.detector.roi_heads.box_predictor.cls_score.linear.weight.grad.any()
+    assert trainer.method.detector.roi_heads.stages[0].classifier.linear.weight.grad.any()
 
 
 def test_the_teachers_loss_reaches_the_region_features(tiny_trainer):
     off = {f"MMCDET__WEIGHTS__{name}": 0 for name in ("CAPTION", "IMAGE", "DISTILL")}
     trainer = tiny_trainer(SOLVER__SOURCES=["captions"], **off)
     trainer.compute_gradients(trainer.steps[0])
-    assert trainer.method.detector.roi_heads.box_predictor.cls_score.linear.weight.grad.any()
+    assert trainer.method.detector.roi_heads.stages[0].classifier.linear.weight.grad.any()

@@ -192,7 +192,7 @@ def test_imagenet_weights_with_caffe2_names_load(config, tmp_path):
     branches = {"shortcut": "1", "conv1": "2a", "conv2": "2b", "conv3": "2c"}
     blobs, expected = {"fc1000_w": torch.zeros(3).numpy()}, {}
     for key, value in detector.state_dict().items():
-        parts = key.removeprefix("backbone.").removeprefix("roi_heads.box_head.").split(".")
+        parts = key.removeprefix("backbone.").removeprefix("roi_heads.stages.0.head.").split(".")
         if parts[0] in ("proposal_generator", "roi_heads") or "running" in key:
             continue
         suffix = "w" if "norm" not in parts else "bn_s" if parts[-1] == "weight" else "bn_b"

@@ -22,7 +22,15 @@ MODEL:
 MMCDET:
   NUM_REGIONS: 24
   GROUNDING_ON: concepts
-  TEACHER: {LAYERS: 2, HEADS: 4, WIDTH: 128, FEEDFORWARD: 128, REGIONS_PER_CONCEPT: 5}
+  # So few captions make a weak teacher. It gets few regions, and distillation gets less weight.
+  TEACHER:
+    LAYERS: 2
+    HEADS: 4
+    WIDTH: 128
+    FEEDFORWARD: 128
+    REGIONS_PER_CONCEPT: 2
+    DIVERGENCE_THRESHOLD: 0.9
+  WEIGHTS: {DISTILL: 0.04}
 SOLVER:
   OPTIMIZER: AdamW
   BASE_LR: 0.001
@@ -37,9 +45,9 @@ SOLVER:
 STAGES: [boxes, stage1, stage2]
 STAGE:
   boxes:
-    SOLVER: {SOURCES: [boxes], MAX_ITER: 1200}
+    SOLVER: {SOURCES: [boxes], MAX_ITER: 1800}
   stage1:
     SOLVER: {SOURCES: [boxes, captions], MAX_ITER: 500}
   stage2:
-    SOLVER: {SOURCES: [boxes, captions], MAX_ITER: 250, BASE_LR: 0.0003}
+    SOLVER: {SOURCES: [boxes, captions], MAX_ITER: 200, BASE_LR: 0.0003}
     MMCDET.DISTILL.ENABLED: true

@@ -12,7 +12,7 @@ from mmcdet.files import read_json
 
 
 def read_instances(
-    path: Path, renamed: Mapping[str, str] | None = None
+    path: Path, renamed: Mapping[str, str] | None = None, with_masks: bool = False
 ) -> tuple[list[Record], list[Category]]:
     """`renamed` gives new names by category id, as text."""
     content = read_json(path)
@@ -31,7 +31,9 @@ def read_instances(
         for entry in content["annotations"]:
             name = referenced(path, entry, "category_id", names)
             record = referenced(path, entry, "image_id", records)
-            record["objects"].append(annotation(path, entry, name))
+            record["objects"].append(box := annotation(path, entry, name))
+            if with_masks and (outline := _outline(entry.get("segmentation"))):
+                box["mask"] = outline
         return list(records.values()), _categories(path, content)
 
 
@@ -103,6 +105,12 @@ def annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
     return Annotation(name=name, bbox=box, area=area, crowd=bool(int(entry.get("iscrowd") or 0)))
 
 
+def _outline(segmentation: Any) -> Any:
+    if not isinstance(segmentation, list):
+        return segmentation
+    return [part for part in segmentation if len(part) >= 6 and len(part) % 2 == 0]
+
+
 def _categories(path: Path, content: dict[str, Any]) -> list[Category]:
     # Roboflow lists the other classes' supercategory as a class, with no box.
     used = {str(entry["category_id"]) for entry in content["annotations"]}
@@ -122,4 +130,6 @@ def _categories(path: Path, content: dict[str, Any]) -> list[Category]:
         categories[name] = Category(id=category["id"], name=name)
         if "frequency" in category:
             categories[name]["frequency"] = category["frequency"]
+        if "synonyms" in category:
+            categories[name]["synonyms"] = category["synonyms"]
     return list(categories.values())

@@ -19,19 +19,21 @@ from mmcdet.text.parser import PARSER_VERSION
 
 
 def load_test_boxes(spec: DataSpec) -> Dataset:
-    return _load_boxes(spec, keep_empty=not spec.classes, for_training=False)
+    return _load_boxes(spec, keep_empty=not spec.classes, for_training=False, with_masks=True)
 
 
-def load_training_boxes(spec: DataSpec, keep_empty: bool = False) -> Dataset:
+def load_training_boxes(
+    spec: DataSpec, keep_empty: bool = False, with_masks: bool = False
+) -> Dataset:
     """No novel box is in the result, nor any novel class."""
-    return _load_boxes(spec, keep_empty=keep_empty, for_training=True)
+    return _load_boxes(spec, keep_empty=keep_empty, for_training=True, with_masks=with_masks)
 
 
-def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool) -> Dataset:
+def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks: bool) -> Dataset:
     path = _annotation_file(spec, "boxes")
 
     def build() -> tuple[list[Record], dict[str, Any]]:
-        records, categories = coco.read_instances(path, spec.rename)
+        records, categories = coco.read_instances(path, spec.rename, with_masks)
         names = {category["name"] for category in categories}
         # A misspelt novel class would be trained on, and its score would mean nothing.
         if unknown := sorted({*spec.classes, *spec.novel} - names):
@@ -54,16 +56,25 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool) -> Dataset
         records = [record for record in records if keep_empty or record["objects"]]
         if for_training and spec.subset:
             records = balanced_subset(records, spec.subset)
-        boxes = Counter(box["name"] for record in records for box in record["objects"])
-        if not boxes:
+        images = Counter(name for r in records for name in {box["name"] for box in r["objects"]})
+        if not images:
             raise UserError(f"{path} has no box of the wanted classes.")
         if for_training:  # a class with no box would only ever be a negative
-            wanted = set(boxes)
-        categories = [category for category in categories if category["name"] in wanted]
-        return records, {"categories": categories, "novel": novel, "left_out": left_out}
+            wanted = set(images)
+        outlines = {type(box.get("mask")) for record in records for box in record["objects"]}
+        if for_training and with_masks and list not in outlines:
+            raise UserError(f"{path} has no polygons to learn masks from. Set MODEL.MASK_ON false.")
+        return records, {
+            "categories": [
+                c | {"images": images[c["name"]]} for c in categories if c["name"] in wanted
+            ],
+            "novel": novel,
+            "left_out": left_out,
+            "has_masks": outlines <= {list, dict} and all("size" in record for record in records),
+        }
 
     options = [spec.classes, spec.novel, spec.rare_is_novel, dict(spec.rename), spec.subset]
-    key = ["boxes", file_digest(path), options, keep_empty, for_training]
+    key = ["boxes", file_digest(path), options, keep_empty, for_training, with_masks]
     return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build))
 
 

@@ -1,12 +1,10 @@
-"""Reading and resizing pictures."""
+"""Reading pictures."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
-from detectron2.data.transforms import ResizeShortestEdge
 from PIL import Image, ImageOps
 
 from mmcdet.errors import UserError
@@ -27,18 +25,6 @@ def read_image(file: Path | IO[bytes], name: str) -> Image.Image:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UnreadableImage(f"{name} cannot be read: {cause}. Replace the file.") from error
-
-
-def to_model_input(
-    picture: Image.Image, short_side: int, max_side: int, channel_order: str
-) -> torch.Tensor:
-    """(3, H, W) uint8, resized as Detectron2 does."""
-    height, width = ResizeShortestEdge.get_output_shape(
-        picture.height, picture.width, short_side, max_side
-    )
-    pixels = np.array(picture.resize((max(width, 1), max(height, 1)), Image.Resampling.BILINEAR))
-    image = torch.from_numpy(pixels).permute(2, 0, 1)
-    return image.flip(0) if channel_order == "BGR" else image
 
 
 def padded_size(size: Sequence[int], multiple: int) -> tuple[int, int]:

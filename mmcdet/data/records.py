@@ -16,14 +16,15 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 3  # raise it when records change meaning
+INDEX_VERSION = 4  # raise it when records change meaning
 
 
 class Annotation(TypedDict):
     name: str
     bbox: list[float]  # x, y, width, height in pixels
     area: float
-    crowd: bool
+    crowd: bool  # Open Images: group-of
+    mask: NotRequired[list[list[float]] | dict[str, Any]]  # COCO's polygons, or its RLE
 
 
 class Record(TypedDict):
@@ -42,6 +43,8 @@ class Category(TypedDict):
     id: int | str
     name: str
     frequency: NotRequired[str]  # LVIS: r, c or f
+    synonyms: NotRequired[list[str]]
+    images: NotRequired[int]  # that have a box of it
 
 
 class RecordFile:

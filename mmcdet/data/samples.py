@@ -1,18 +1,24 @@
 """The one sample type, and how a stored record becomes one."""
 
+import dataclasses
 import io
+import itertools
 import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 
-from mmcdet.data.images import UnreadableImage, padded_size, read_image, to_model_input
-from mmcdet.data.records import Dataset, Record
+from mmcdet.data.geometry import ResizeCrop, ShortSide, View
+from mmcdet.data.images import UnreadableImage, padded_size, read_image
+from mmcdet.data.records import Annotation, Dataset, Record
 from mmcdet.text.concepts import Mention
+
+Polygons = list[np.ndarray]  # each is x, y, x, y, ...
 
 _SIDES = re.compile(r"\b(left|right)(most)?\b", re.IGNORECASE)  # a flip would make these false
 
@@ -33,6 +39,7 @@ class Sample:
     padded_size: tuple[int, int]
     text: SampleText
     boxes: torch.Tensor = field(default_factory=lambda: torch.zeros(0, 4))  # (N, 4) xyxy on `image`
+    polygons: Sequence[Polygons] = ()  # per box; empty for one that has no outline
     file: str = ""
     original_size: tuple[int, int] = (0, 0)
     position: int = 0  # in its source's global batch
@@ -40,45 +47,42 @@ class Sample:
 
 @dataclass(frozen=True)
 class SampleMaker:
-    short_sides: Sequence[int]
-    max_side: int
+    resize: ShortSide | ResizeCrop
     channel_order: str
     pad_multiple: int
     flip: bool = False
 
     def __call__(self, dataset: Dataset, record: Record, seed: int = 0) -> Sample:
-        """Size, flip and caption are drawn from `seed`."""
+        """Size, crop, flip and caption are drawn from `seed`."""
         rng = random.Random(seed)
         picture = read_record_image(dataset, record)
-        image = to_model_input(
-            picture, rng.choice(self.short_sides), self.max_side, self.channel_order
-        )
-        height, width = image.shape[1:]
-
-        objects = record.get("objects", [])
-        boxes = torch.tensor([annotation["bbox"] for annotation in objects]).reshape(-1, 4)
-        boxes[:, 2:] += boxes[:, :2]
-        boxes *= torch.tensor([width / picture.width, height / picture.height] * 2)
-        boxes = boxes.clamp(min=0).minimum(torch.tensor([width, height] * 2))
-        visible = ((boxes[:, 2:] - boxes[:, :2]) > 1e-5).all(dim=1)
-        names = tuple(a["name"] for a, kept in zip(objects, visible.tolist(), strict=True) if kept)
-        boxes = boxes[visible]
-        text = SampleText(seed, names)
+        view = self.resize(picture.size, rng)
+        text = SampleText(seed, caption=record.get("captions", [""])[0])
         if "mentions" in record:
             text = caption_text(record, rng.randrange(len(record["captions"])), seed)
-        elif "captions" in record:
-            text = SampleText(seed, names, record["captions"][0])
         if self.flip and rng.random() < 0.5 and not _SIDES.search(text.caption):
-            image = image.flip(2)
-            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+            view = dataclasses.replace(view, flipped=True)
+
+        objects = record.get("objects", [])
+        corners = np.reshape([box["bbox"] for box in objects], (-1, 2, 2)).cumsum(axis=1)
+        corners = np.sort(view.points(corners).reshape(-1, 2, 2), axis=1).clip(0, view.size)
+        boxes = torch.tensor(corners, dtype=torch.float32).flatten(1)
+        visible = ((boxes[:, 2:] - boxes[:, :2]) > 1e-5).all(dim=1)
+        objects = list(itertools.compress(objects, visible.tolist()))
         return Sample(
-            image=image,
-            padded_size=padded_size((height, width), self.pad_multiple),
-            text=text,
-            boxes=boxes,
+            image=view.pixels(picture, self.channel_order),
+            padded_size=padded_size(view.size[::-1], self.pad_multiple),
+            text=dataclasses.replace(text, box_names=tuple(box["name"] for box in objects)),
+            boxes=boxes[visible],
+            polygons=[_polygons(box, view) for box in objects],
             file=picture_name(dataset, record),
             original_size=(picture.height, picture.width),
         )
+
+
+def _polygons(box: Annotation, view: View) -> Polygons:
+    outline = box.get("mask")
+    return [view.points(part).flatten() for part in outline] if isinstance(outline, list) else []
 
 
 def caption_text(record: Record, index: int, seed: int = 0) -> SampleText:

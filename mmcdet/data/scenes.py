@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw
 from mmcdet.errors import UserError
 from mmcdet.files import cache_root, replacing, write_json
 
-SCENES_VERSION = 2  # raise it when the scenes change: they are cached
+SCENES_VERSION = 6  # raise it when the scenes change: they are cached
 SIDE = 128
 SMOOTHING = 3  # scenes are drawn this many times larger
 SIZES = (30, 50)
@@ -64,6 +64,19 @@ class Thing:
     x: int
     y: int
     size: int
+    tilt: float
+
+    def outlines(self) -> list[np.ndarray]:
+        """Each (points, 2), in pixels."""
+        cos, sin = math.cos(self.tilt), math.sin(self.tilt)
+        turned = [np.array(outline) @ [[cos, sin], [-sin, cos]] for outline in SHAPES[self.name]]
+        low, extent = turned[0].min(axis=0), np.ptp(turned[0], axis=0)
+        return [(outline - low) / extent * self.size + (self.x, self.y) for outline in turned]
+
+    def polygon(self) -> list[float]:
+        """COCO's polygons have no holes, so this one goes in and out again along a slit."""
+        closed = [np.vstack([outline, outline[:1]]) for outline in self.outlines()]
+        return np.vstack(closed).round(2).flatten().tolist()
 
     @property
     def phrase(self) -> str:
@@ -78,10 +91,14 @@ class Thing:
 
 def arrange(rng: random.Random, names: Sequence[str]) -> list[Thing]:
     """No two things touch."""
+
+    def place(size: int) -> int:
+        return rng.randint(1, SIDE - size - 1)
+
     while True:
         sizes = [rng.randint(*SIZES) for _ in names]
         things = [
-            Thing(name, rng.randint(1, SIDE - size - 1), rng.randint(1, SIDE - size - 1), size)
+            Thing(name, place(size), place(size), size, rng.uniform(-MAX_TILT, MAX_TILT))
             for name, size in zip(names, sizes, strict=True)
         ]
         if not any(a.touches(b) for i, a in enumerate(things) for b in things[:i]):
@@ -107,13 +124,9 @@ def paint(rng: random.Random, things: Sequence[Thing]) -> Image.Image:
     canvas = Image.new("RGB", (SIDE * SMOOTHING,) * 2, background)
     pen = ImageDraw.Draw(canvas)
     for thing in things:
-        tilt, fill = rng.uniform(-MAX_TILT, MAX_TILT), colour((0.5, 1), (0.3, 0.8))
-        turn = np.array([[math.cos(tilt), math.sin(tilt)], [-math.sin(tilt), math.cos(tilt)]])
-        outlines = [np.array(outline) @ turn for outline in SHAPES[thing.name]]
-        low, extent = outlines[0].min(axis=0), np.ptp(outlines[0], axis=0)
-        for index, outline in enumerate(outlines):
-            points = ((outline - low) / extent * thing.size + (thing.x, thing.y)) * SMOOTHING
-            pen.polygon(points.flatten().tolist(), background if index else fill)
+        fill = colour((0.5, 1), (0.3, 0.8))
+        for index, outline in enumerate(thing.outlines()):
+            pen.polygon((outline * SMOOTHING).flatten().tolist(), background if index else fill)
     return canvas.reduce(SMOOTHING)
 
 
@@ -158,6 +171,7 @@ def _annotation_files(
                 "bbox": [thing.x, thing.y, thing.size, thing.size],
                 "area": thing.size**2,
                 "iscrowd": 0,
+                "segmentation": [thing.polygon()],
             }
             if split == "grounding":
                 images[-1]["caption"], start = caption, caption.index(thing.phrase)

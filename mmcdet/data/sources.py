@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
@@ -15,7 +15,7 @@ from mmcdet.data.datasets import (
     load_test_boxes,
     load_training_boxes,
 )
-from mmcdet.data.records import Dataset
+from mmcdet.data.geometry import ResizeCrop, ShortSide
 from mmcdet.data.samples import SampleMaker
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
@@ -32,6 +32,7 @@ class TrainingData:
     sources: list[Source]
     class_names: list[str]  # those with training boxes
     concepts: ConceptVocabulary
+    image_counts: Mapping[str, int]  # by class
 
 
 def source_specs(cfg: CfgNode) -> dict[str, list[DataSpec]]:
@@ -54,18 +55,23 @@ def all_specs(cfg: CfgNode) -> list[DataSpec]:
 
 def load_training_data(cfg: CfgNode) -> TrainingData:
     sources = {name: _load_source(cfg, name, specs) for name, specs in source_specs(cfg).items()}
-    class_names = _class_names(sources["boxes"].datasets) if "boxes" in sources else []
+    image_counts: Counter[str] = Counter()
+    for dataset in sources["boxes"].datasets if "boxes" in sources else ():
+        image_counts.update(
+            {category["name"]: category["images"] for category in dataset.categories}
+        )
     concepts = ConceptVocabulary([], [])
     if "captions" in sources:
         tests = cfg.DATASETS.TEST if cfg.CONCEPTS.ADD_TEST_NAMES else []
-        extra_names = _class_names([load_test_boxes(resolve_spec(entry)) for entry in tests])
+        extra_names = [
+            name.partition("(")[0]  # a caption says "bow", never "bow (weapon)"
+            for entry in tests
+            for category in load_test_boxes(resolve_spec(entry)).categories
+            for name in [category["name"], *category.get("synonyms", [])]
+        ]
         captions = sources["captions"].datasets
         concepts = load_concept_vocabulary(captions, cfg.CONCEPTS.MIN_COUNT, extra_names)
-    return TrainingData(list(sources.values()), class_names, concepts)
-
-
-def _class_names(datasets: Sequence[Dataset]) -> list[str]:
-    return list(dict.fromkeys(name for dataset in datasets for name in dataset.class_names))
+    return TrainingData(list(sources.values()), list(image_counts), concepts, image_counts)
 
 
 def _load_source(cfg: CfgNode, name: str, specs: Sequence[DataSpec]) -> Source:
@@ -83,39 +89,46 @@ def _load_source(cfg: CfgNode, name: str, specs: Sequence[DataSpec]) -> Source:
                         left_out["uncaptioned"],
                     ),
                 )
-        short_sides, max_side = sizes.MIN_SIZE_CAPTIONS, sizes.MAX_SIZE_CAPTIONS
         batch, micro_batch = solver.CAPTIONS_PER_BATCH, solver.CAPTIONS_PER_MICRO_BATCH
     else:
         keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
         datasets = [
-            load_grounding(spec) if name == "grounding" else load_training_boxes(spec, keep_empty)
+            load_grounding(spec)
+            if name == "grounding"
+            else load_training_boxes(spec, keep_empty, cfg.MODEL.MASK_ON)
             for spec in specs
         ]
-        short_sides, max_side = sizes.MIN_SIZE_TRAIN, sizes.MAX_SIZE_TRAIN
         batch, micro_batch = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
     if batch < 1:
         raise UserError(f"A batch of {name} has {batch} images. Take it out of SOLVER.SOURCES.")
     flip = sizes.RANDOM_FLIP == "horizontal"
-    maker = SampleMaker(short_sides, max_side, sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
+    maker = SampleMaker(_training_resize(sizes, name), sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
     if name == "boxes" and threshold:
         repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)
     return Source(name, datasets, maker, batch, micro_batch, repeats)
 
 
+def _training_resize(sizes: CfgNode, source: str) -> ShortSide | ResizeCrop:
+    crop = sizes.RESIZE_CROP
+    if source == "captions" and crop.ENABLED:
+        return ResizeCrop(crop.CAPTION_SIDE, crop.CAPTION_SCALES)
+    if source == "captions":
+        return ShortSide(sizes.MIN_SIZE_CAPTIONS, sizes.MAX_SIZE_CAPTIONS)
+    if crop.ENABLED:
+        return ResizeCrop(crop.SIDE, crop.SCALES)
+    return ShortSide(sizes.MIN_SIZE_TRAIN, sizes.MAX_SIZE_TRAIN)
+
+
 def testing_sample_maker(cfg: CfgNode) -> SampleMaker:
-    sizes = cfg.INPUT
-    return SampleMaker(
-        [sizes.MIN_SIZE_TEST], sizes.MAX_SIZE_TEST, sizes.FORMAT, sizes.PAD_MULTIPLE_TEST
-    )
+    resize = ShortSide([cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
+    return SampleMaker(resize, cfg.INPUT.FORMAT, cfg.INPUT.PAD_MULTIPLE_TEST)
 
 
 def held_out_caption_maker(cfg: CfgNode) -> SampleMaker:
-    """At the size that the caption losses were trained on."""
-    sizes = cfg.INPUT
-    return SampleMaker(
-        [max(sizes.MIN_SIZE_CAPTIONS)],
-        sizes.MAX_SIZE_CAPTIONS,
-        sizes.FORMAT,
-        sizes.PAD_MULTIPLE_TRAIN,
-    )
+    """Whole pictures, at the size that the caption losses were trained on."""
+    resize = _training_resize(cfg.INPUT, "captions")
+    if isinstance(resize, ResizeCrop):
+        resize = ShortSide([resize.side], resize.side)
+    resize = ShortSide([max(resize.choices)], resize.max_side)
+    return SampleMaker(resize, cfg.INPUT.FORMAT, cfg.INPUT.PAD_MULTIPLE_TRAIN)

@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 
-from mmcdet.data.samples import Sample, SampleText
+from mmcdet.data.samples import Sample
 from mmcdet.data.steps import Share
 from mmcdet.engine import distributed
-from mmcdet.engine.names import NameEmbedder
 from mmcdet.modeling.method import Batch, Losses, Objective, Partial
 from mmcdet.seeds import derive_seed
 
@@ -32,13 +31,12 @@ class Precision:
 def accumulate_gradients(
     objective: Objective[Any],
     share: Share,
-    texts: Sequence[SampleText],
-    embedder: NameEmbedder,
+    batch: Batch,
     precision: Precision,
-    weight: float,
+    num_sources: int,
 ) -> Losses:
-    """Add this rank's part of the gradient of `weight` x the losses. `texts` is global."""
-    context = objective.prepare(Batch(share.seed, texts, embedder))
+    """Add this rank's part of the gradient, for one of the step's `num_sources`."""
+    context = objective.prepare(batch)
     chunks = list(itertools.batched(share.samples, share.micro_batch_size or len(share.samples)))
 
     def encode(samples: Sequence[Sample]) -> Partial:
@@ -51,11 +49,10 @@ def accumulate_gradients(
         partials = list(map(encode, chunks))
     totals = _combine(partials, chunks, share)
     losses = objective.losses(totals, context)
-    precision.scale_loss(weight * torch.stack(list(losses.terms.values())).sum()).backward()
+    precision.scale_loss(losses.total(num_sources)).backward()
     if not share.is_stand_in:
         for samples, partial in zip(chunks, partials, strict=True):
             _send_back(encode(samples) if replay else partial, _rows_of(samples), totals)
-    embedder.backward()
     return losses
 
 

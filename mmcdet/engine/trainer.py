@@ -23,7 +23,7 @@ from mmcdet.engine.step import accumulate_gradients
 from mmcdet.errors import UserError
 from mmcdet.modeling.detector import build_detector
 from mmcdet.modeling.feature_cache import cache_features_on_disk
-from mmcdet.modeling.method import Method, build_method
+from mmcdet.modeling.method import Batch, Method, build_method
 from mmcdet.seeds import derive_seed
 from mmcdet.text.encoders import build_text_encoder
 
@@ -126,16 +126,20 @@ class Trainer:
         scalars: dict[str, float] = {"total_loss": 0.0}
         step_files = []
         for share, (texts, files) in zip(shares, self._exchange(shares), strict=True):
-            objective, weight = self.method.objectives[share.source], 1 / len(shares)
+            objective, counts = self.method.objectives[share.source], self.data.image_counts
+            batch = Batch(share.seed, texts, self.embedder, counts)
             losses = accumulate_gradients(
-                objective, share, texts, self.embedder, self.solver.precision, weight
+                objective, share, batch, self.solver.precision, len(shares)
             )
+            self.embedder.backward()
             named = losses.terms | losses.diagnostics
-            values = torch.stack([value.detach().float() for value in named.values()]).tolist()
-            scalars.update(zip(named, values, strict=True))
+            values = [
+                value.detach().float() for value in [losses.total(len(shares)), *named.values()]
+            ]
+            total, *own = torch.stack(values).tolist()
+            scalars.update(zip(named, own, strict=True), total_loss=scalars["total_loss"] + total)
             for name in losses.terms:
                 self._check_finite(name, scalars[name], files)
-                scalars["total_loss"] += weight * scalars[name]
             step_files += files
         norm = self.solver.finish_gradients()
         if math.isfinite(norm) or not self.solver.scaler.is_enabled():  # float16 skips such steps

@@ -16,6 +16,7 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import nn
 
 from mmcdet.errors import UserError
+from mmcdet.modeling.pyramid_pooler import PyramidPooler
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.modeling.resnet import finish_block, folded, resnet_stage, run_block
 from mmcdet.modeling.roi_align import RoIPooler, box_means
@@ -152,3 +153,29 @@ class LightHead(PoolingHead):
         means = [box_means(features[name], boxes, s.stride) for name, s in self.averaged.items()]
         means = [F.layer_norm(mean, mean.shape[1:]) for mean in means]
         return self.dropout(torch.cat([layout, *means], dim=1)), layout
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class FullyConnectedHead(nn.Module):
+    """The head of a feature pyramid: RoIAlign, and two fully connected layers."""
+
+    @configurable
+    def __init__(self, *, pooler: PyramidPooler, width: int) -> None:
+        super().__init__()
+        self.pooler = pooler
+        self.fc1 = nn.Linear(pooler.channels * pooler.resolution**2, width)  # reads channels last
+        self.fc2 = nn.Linear(width, width)
+        for layer in (self.fc1, self.fc2):
+            nn.init.kaiming_uniform_(layer.weight, a=1)
+            nn.init.zeros_(layer.bias)
+        self.class_width = self.box_width = width
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        head = cfg.MODEL.ROI_BOX_HEAD
+        pooler = PyramidPooler.build(cfg, input_shape, head.POOLER_RESOLUTION)
+        return {"pooler": pooler, "width": head.FC_DIM}
+
+    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        pooled = self.pooler(features, boxes).permute(0, 2, 3, 1).flatten(1)
+        return (self.fc2(self.fc1(pooled).relu_()).relu_(),) * 2

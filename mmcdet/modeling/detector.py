@@ -16,12 +16,13 @@ from detectron2.structures import ImageList, Instances
 from torch import nn
 
 from mmcdet.data.images import padded_size
-from mmcdet.data.samples import Sample, SampleText
+from mmcdet.data.samples import Polygons, Sample, SampleText
 from mmcdet.modeling.registries import registered
 
-# Given class vectors (K, D) and a count, an image's best detections of those classes: `pred_boxes`
-# on the resized image, `scores` and `pred_classes`, best first.
-Finder = Callable[[torch.Tensor, int], Instances]
+# Given class vectors (K, D), a count and whether masks are wanted, an image's best detections of
+# those classes, best first: `pred_boxes` on the resized image, `scores`, `pred_classes`, and
+# `pred_masks` within the boxes if the detector has masks.
+Finder = Callable[[torch.Tensor, int, bool], Instances]
 
 
 @dataclass
@@ -29,12 +30,15 @@ class Target:
     boxes: torch.Tensor  # (N, 4)
     labels: torch.Tensor  # (N,) indices into the class vectors
     rng: torch.Generator  # the sample's own, on the CPU, for anchor and RoI sampling
+    polygons: Sequence[Polygons] = ()  # per box, if the data has outlines
+    counted_classes: torch.Tensor | None = None  # (K,) 1 for the classes in its loss; None: all
 
 
 class OpenVocabularyDetector(nn.Module, ABC):
     pixel_mean: torch.Tensor
     pixel_std: torch.Tensor
     class_vectors: torch.Tensor  # (K, D) unit vectors
+    unshared_losses: Sequence[str] = ()  # keep their weight when a step has other sources too
 
     def __init__(
         self,
@@ -101,14 +105,14 @@ class OpenVocabularyDetector(nn.Module, ABC):
                 sample.boxes.to(self.device),
                 sample_labels.to(self.device),
                 torch.Generator().manual_seed(sample.text.seed),
+                sample.polygons,
             )
             for sample, sample_labels in zip(samples, labels, strict=True)
         ]
 
     def box_sums(
-        self, samples: Sequence[Sample], labels: Sequence[torch.Tensor], class_vectors: torch.Tensor
+        self, samples: Sequence[Sample], targets: Sequence[Target], class_vectors: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        targets = self.targets(samples, labels)
         return added(
             [
                 self._box_sums(images, [targets[i] for i in indices], class_vectors)
@@ -117,39 +121,51 @@ class OpenVocabularyDetector(nn.Module, ABC):
         )
 
     @torch.no_grad()
-    def detect(
+    def detect_resized(
         self,
         samples: Sequence[Sample],
         class_vectors: torch.Tensor | None = None,
         count: int | None = None,
         classes_per_pass: int | None = None,
+        with_masks: bool = True,
     ) -> list[Instances]:
-        """Detections on the original pictures; by default, of the model's own vocabulary.
+        """What the `Finder`s give; by default, for the model's own vocabulary.
 
         With `classes_per_pass`, each group of so many classes gets `count` detections of its own.
         """
         vectors = self.class_vectors if class_vectors is None else class_vectors
-        group_size = classes_per_pass or len(vectors)
+        group_size, count = classes_per_pass or len(vectors), count or self.detections_per_image
         found = {}
         for indices, images in self.batches(samples):
             for index, find in zip(indices, self._finders(images), strict=True):
-                groups = []
-                for first in range(0, len(vectors), group_size):
-                    group = find(
-                        vectors[first : first + group_size], count or self.detections_per_image
-                    )
-                    group.pred_classes = group.pred_classes + first
-                    groups.append(group)
+                groups = [find(group, count, with_masks) for group in vectors.split(group_size)]
+                for number, group in enumerate(groups):
+                    group.pred_classes = group.pred_classes + number * group_size
                 found[index] = Instances.cat(groups)
-        return [detector_postprocess(found[i], *s.original_size) for i, s in enumerate(samples)]
+        return [found[index] for index in range(len(samples))]
+
+    def detect(self, samples: Sequence[Sample], *options: Any, **named: Any) -> list[Instances]:
+        """`detect_resized`, with boxes and masks on the original pictures."""
+        found = self.detect_resized(samples, *options, **named)
+        return [
+            detector_postprocess(f, *s.original_size) for f, s in zip(found, samples, strict=True)
+        ]
+
+    def inference(
+        self, batched_inputs: Sequence[Mapping[str, Any]], do_postprocess: bool = True
+    ) -> list[Any]:
+        samples = [_as_sample(entry, training=False) for entry in batched_inputs]
+        if not do_postprocess:
+            return self.detect_resized(samples)
+        return [{"instances": instances} for instances in self.detect(samples)]
 
     def forward(self, batched_inputs: Sequence[Mapping[str, Any]]) -> Any:
         """Detectron2's convention: detections in eval mode, and a dict of losses in training."""
-        samples = [_as_sample(entry, self.training) for entry in batched_inputs]
         if not self.training:
-            return [{"instances": instances} for instances in self.detect(samples)]
-        labels = [entry["instances"].gt_classes for entry in batched_inputs]
-        return self.box_losses(self.box_sums(samples, labels, self.class_vectors))
+            return self.inference(batched_inputs)
+        samples = [_as_sample(entry, training=True) for entry in batched_inputs]
+        targets = self.targets(samples, [entry["instances"].gt_classes for entry in batched_inputs])
+        return self.box_losses(self.box_sums(samples, targets, self.class_vectors))
 
 
 def added(parts: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -163,6 +179,8 @@ def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:
     if training:
         sample.text = SampleText(seed=int(torch.randint(2**31, ())))
         sample.boxes = entry["instances"].gt_boxes.tensor
+        if entry["instances"].has("gt_masks"):
+            sample.polygons = entry["instances"].gt_masks.polygons
     return sample
 
 

@@ -32,6 +32,7 @@ class Batch:
     seed: int
     texts: Sequence[SampleText]  # by `Sample.position`
     embed_names: Callable[[Sequence[str]], torch.Tensor]  # -> (names, width) unit vectors
+    image_counts: Mapping[str, int] = field(default_factory=dict)  # with boxes, by class
 
 
 @dataclass
@@ -46,6 +47,14 @@ class Partial:
 class Losses:
     terms: dict[str, torch.Tensor]  # weighted; the engine minimises their sum
     diagnostics: dict[str, torch.Tensor] = field(default_factory=dict)  # only logged
+    unshared: Sequence[str] = ()  # terms that are not averaged with the step's other sources
+
+    def total(self, num_sources: int) -> torch.Tensor:
+        shares = [
+            term / (1 if name in self.unshared else num_sources)
+            for name, term in self.terms.items()
+        ]
+        return torch.stack(shares).sum()
 
 
 class Objective[Context](ABC):

@@ -49,7 +49,9 @@ class MMCDet(Method):
         self.caption_type = settings.CAPTION_TYPE
 
         weights = {name.lower(): weight for name, weight in settings.WEIGHTS.items() if weight}
-        self.objectives["boxes"] = BoxObjective(detector, weights.pop("detection", 0.0))
+        head = cfg.MODEL.ROI_BOX_HEAD
+        federated = (head.FED_LOSS_NUM_CLASSES * head.USE_FED_LOSS, head.FED_LOSS_GROUP)
+        self.objectives["boxes"] = BoxObjective(detector, weights.pop("detection", 0.0), *federated)
         if "captions" not in cfg.SOLVER.SOURCES:
             return
         if not settings.DISTILL.ENABLED:

@@ -15,6 +15,7 @@ from mmcdet.losses.divergence import divergence_loss
 from mmcdet.losses.grounding import grounding_loss, image_loss, masked_mean, word_scores
 from mmcdet.modeling.captions import CaptionBatch, read_caption
 from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.federated import draw_counted_classes
 from mmcdet.modeling.masked_concepts import Answers
 from mmcdet.modeling.method import Batch, Losses, Objective, Partial
 from mmcdet.modeling.predictor import full_precision
@@ -23,26 +24,45 @@ from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder
 
 
-class BoxObjective(Objective[torch.Tensor]):
-    def __init__(self, detector: OpenVocabularyDetector, weight: float) -> None:
-        self.detector = detector
-        self.weight = weight
-        self.class_names = detector.class_names
-        self.label_of = {name: label for label, name in enumerate(self.class_names)}
+@dataclass
+class BoxContext:
+    class_vectors: torch.Tensor  # (classes, D)
+    labels: list[list[int]]  # per image
+    counted_classes: torch.Tensor | None  # (images, classes)
 
-    def prepare(self, batch: Batch) -> torch.Tensor:
-        return batch.embed_names(self.class_names)
 
-    def encode(self, samples: Sequence[Sample], context: torch.Tensor) -> Partial:
-        labels = [
-            torch.tensor([self.label_of[name] for name in sample.text.box_names], dtype=torch.long)
-            for sample in samples
-        ]
-        return Partial(sums=self.detector.box_sums(samples, labels, context))
+@dataclass
+class BoxObjective(Objective[BoxContext]):
+    detector: OpenVocabularyDetector
+    weight: float
+    federated_classes: int  # 0: every class is a negative
+    federated_group: int
 
-    def losses(self, totals: Mapping[str, torch.Tensor], context: torch.Tensor) -> Losses:
-        terms = self.detector.box_losses(totals)
-        return Losses({name: self.weight * term for name, term in terms.items()})
+    def prepare(self, batch: Batch) -> BoxContext:
+        names = self.detector.class_names
+        label_of = {name: label for label, name in enumerate(names)}
+        labels = [[label_of[name] for name in text.box_names] for text in batch.texts]
+        counted = None
+        if self.federated_classes:
+            counts = torch.tensor([batch.image_counts[name] for name in names])
+            counted = draw_counted_classes(
+                labels, counts, self.federated_classes, self.federated_group, batch.seed
+            ).to(self.detector.device)
+        return BoxContext(batch.embed_names(names), labels, counted)
+
+    def encode(self, samples: Sequence[Sample], context: BoxContext) -> Partial:
+        labels = [torch.tensor(context.labels[sample.position]).long() for sample in samples]
+        targets = self.detector.targets(samples, labels)
+        if context.counted_classes is not None:
+            for sample, target in zip(samples, targets, strict=True):
+                target.counted_classes = context.counted_classes[sample.position]
+        return Partial(sums=self.detector.box_sums(samples, targets, context.class_vectors))
+
+    def losses(self, totals: Mapping[str, torch.Tensor], context: BoxContext) -> Losses:
+        terms = {
+            name: self.weight * term for name, term in self.detector.box_losses(totals).items()
+        }
+        return Losses(terms, unshared=self.detector.unshared_losses)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The text classifier and the class-agnostic box regressor.
+"""The text classifier.
 
 Shapes: N boxes, K classes, D text width.
 """
@@ -32,15 +32,3 @@ class TextClassifier(nn.Module):
 
     def forward(self, features: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
         return self.compare(self.embed(features), class_vectors)
-
-
-class BoxPredictor(nn.Module):
-    def __init__(self, class_width: int, box_width: int, text_width: int, scale: float) -> None:
-        super().__init__()
-        self.cls_score = TextClassifier(class_width, text_width, scale)
-        hidden, last = nn.Linear(box_width, box_width), nn.Linear(box_width, 4)
-        nn.init.kaiming_uniform_(hidden.weight, a=1)
-        nn.init.normal_(last.weight, std=0.001)
-        nn.init.zeros_(hidden.bias)
-        nn.init.zeros_(last.bias)
-        self.bbox_pred = nn.Sequential(hidden, nn.ReLU(), last)

@@ -1,4 +1,4 @@
-"""The two-stage student: proposals, then a head that names them with text vectors.
+"""The two-stage students, Faster R-CNN and CenterNet2: proposals, named with text vectors.
 
 Shapes: B images, R regions, D text width. Boxes are xyxy pixels on the resized image.
 """
@@ -13,29 +13,39 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import ImageList
 
 from mmcdet.data.samples import Sample
+from mmcdet.modeling.centernet import HeatmapProposals
 from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.roi_heads import TextROIHeads
-from mmcdet.modeling.rpn import ProposalNetwork, Proposals
+from mmcdet.modeling.rpn import ProposalNetwork
+from mmcdet.modeling.selection import Proposals
+
+PROPOSAL_GENERATORS = {"RPN": ProposalNetwork, "CenterNet": HeatmapProposals}
 
 
 @META_ARCH_REGISTRY.register()
 class TextRCNN(OpenVocabularyDetector):
     @configurable
     def __init__(
-        self, *, proposal_generator: ProposalNetwork, roi_heads: TextROIHeads, **shared: Any
+        self,
+        *,
+        proposal_generator: ProposalNetwork | HeatmapProposals,
+        roi_heads: TextROIHeads,
+        **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.proposal_generator = proposal_generator
+        self.proposal_generator: Any = proposal_generator
+        self.unshared_losses = proposal_generator.unshared_losses
         self.roi_heads = roi_heads
 
     @classmethod
     def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
         backbone = build_backbone(cfg)
+        generator = PROPOSAL_GENERATORS[cfg.MODEL.PROPOSAL_GENERATOR.NAME]
         return {
             "backbone": backbone,
-            "proposal_generator": ProposalNetwork(cfg, backbone.output_shape()),
+            "proposal_generator": generator(cfg, backbone.output_shape()),
             "roi_heads": TextROIHeads(cfg, backbone.output_shape(), text_width),
             **cls.shared_config(cfg),
         }
@@ -45,9 +55,11 @@ class TextRCNN(OpenVocabularyDetector):
     ) -> dict[str, torch.Tensor]:
         features = self.backbone(images.tensor)
         outputs = self.proposal_generator(features)
-        proposals = [p.boxes for p in self.proposal_generator.propose(outputs, images.image_sizes)]
+        proposals = self.proposal_generator.propose(outputs, images.image_sizes)
         sums = self.proposal_generator.sums(outputs, targets)
-        return sums | self.roi_heads.sums(features, proposals, targets, class_vectors)
+        return sums | self.roi_heads.sums(
+            features, proposals, targets, images.image_sizes, class_vectors
+        )
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)
@@ -77,7 +89,7 @@ class TextRCNN(OpenVocabularyDetector):
             boxes = [torch.cat(pair) for pair in zip(whole[:, None], proposals, strict=True)]
             order += indices
             vectors += self.roi_heads.embed(features, boxes).split([len(b) for b in boxes])
-            fractions += map(torch.div, boxes, sides)
+            fractions += [(b / side).clamp(0, 1) for b, side in zip(boxes, sides, strict=True)]
 
         def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
             by_sample = [parts[order.index(i)] for i in range(len(samples))]

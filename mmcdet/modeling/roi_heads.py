@@ -1,4 +1,4 @@
-"""Faster R-CNN's second stage, with classes given as text vectors.
+"""A two-stage detector's second stage: one box stage or a cascade, and perhaps masks.
 
 Shapes: N boxes, K classes, D text width. Boxes are xyxy pixels.
 """
@@ -12,17 +12,24 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
-from detectron2.modeling.box_regression import Box2BoxTransform
-from detectron2.modeling.matcher import Matcher
-from detectron2.structures import Boxes, Instances, pairwise_iou
+from detectron2.structures import Instances
 from torch import nn
 
+from mmcdet.errors import UserError
 from mmcdet.modeling.box_heads import Features
+from mmcdet.modeling.box_stage import BoxStage
 from mmcdet.modeling.detector import Finder, Target
-from mmcdet.modeling.predictor import BoxPredictor
+from mmcdet.modeling.mask_head import MaskHead
+from mmcdet.modeling.predictor import TextClassifier
 from mmcdet.modeling.registries import registered
-from mmcdet.modeling.rpn import Proposals
-from mmcdet.modeling.selection import clip_boxes, sample_positives_and_negatives, select_detections
+from mmcdet.modeling.selection import (
+    Proposals,
+    clip_boxes,
+    sample_positives_and_negatives,
+    select_detections,
+)
+
+Size = tuple[int, int]
 
 
 class TextROIHeads(nn.Module):
@@ -30,10 +37,8 @@ class TextROIHeads(nn.Module):
     def __init__(
         self,
         *,
-        box_head: nn.Module,
-        box_predictor: BoxPredictor,
-        box_weights: Sequence[float],
-        iou_threshold: float,
+        stages: Sequence[BoxStage],
+        mask_head: MaskHead | None,
         rois_per_image: int,
         positive_fraction: float,
         score_threshold: float,
@@ -41,10 +46,10 @@ class TextROIHeads(nn.Module):
         use_objectness: bool,
     ) -> None:
         super().__init__()
-        self.box_head = box_head
-        self.box_predictor = box_predictor
-        self.box_coder = Box2BoxTransform(weights=tuple(box_weights))
-        self.matcher = Matcher([iou_threshold], [0, 1])
+        self.stages = nn.ModuleList(stages)
+        self._stages = list(stages)
+        self.suffixes = [f"_stage{n}" for n in range(len(stages))] if len(stages) > 1 else [""]
+        self.mask_head = mask_head
         self.rois_per_image = rois_per_image
         self.positive_fraction = positive_fraction
         self.score_threshold = score_threshold
@@ -57,13 +62,19 @@ class TextROIHeads(nn.Module):
     ) -> dict[str, Any]:
         heads, head_cfg = cfg.MODEL.ROI_HEADS, cfg.MODEL.ROI_BOX_HEAD
         build_head = registered(ROI_BOX_HEAD_REGISTRY, "MODEL.ROI_BOX_HEAD.NAME", head_cfg.NAME)
-        head = build_head(cfg, input_shape)
-        scale = cfg.MODEL.CLASSIFIER.SCALE
+        cascade = cfg.MODEL.ROI_BOX_CASCADE_HEAD
+        ious = cascade.IOUS or heads.IOU_THRESHOLDS
+        weights = cascade.BBOX_REG_WEIGHTS if cascade.IOUS else [head_cfg.BBOX_REG_WEIGHTS]
+        if len(ious) != len(weights):
+            raise UserError(f"The IoU thresholds {ious} need as many sets of BBOX_REG_WEIGHTS.")
+        stages = []
+        for iou, box_weights in zip(ious, weights, strict=True):
+            head = build_head(cfg, input_shape)
+            classifier = TextClassifier(head.class_width, text_width, cfg.MODEL.CLASSIFIER.SCALE)
+            stages.append(BoxStage(head, classifier, head.box_width, box_weights, iou))
         return {
-            "box_head": head,
-            "box_predictor": BoxPredictor(head.class_width, head.box_width, text_width, scale),
-            "box_weights": head_cfg.BBOX_REG_WEIGHTS,
-            "iou_threshold": heads.IOU_THRESHOLDS[0],
+            "stages": stages,
+            "mask_head": MaskHead(cfg, input_shape) if cfg.MODEL.MASK_ON else None,
             "rois_per_image": heads.BATCH_SIZE_PER_IMAGE,
             "positive_fraction": heads.POSITIVE_FRACTION,
             "score_threshold": heads.SCORE_THRESH_TEST,
@@ -72,78 +83,102 @@ class TextROIHeads(nn.Module):
         }
 
     def embed(self, features: Features, boxes: list[torch.Tensor]) -> torch.Tensor:
-        """(N, D) unit vectors, image after image."""
-        return self.box_predictor.cls_score.embed(self.box_head(features, boxes)[0])
+        """(N, D) unit vectors, image after image. A cascade's stages all learn from their mean."""
+        regions = [stage(features, boxes).regions for stage in self._stages]
+        return F.normalize(sum(regions[1:], regions[0])) if regions[1:] else regions[0]
 
     def sums(
         self,
         features: Features,
-        proposals: Sequence[torch.Tensor],
+        proposals: Sequence[Proposals],
         targets: Sequence[Target],
+        image_sizes: Sequence[Size],
         class_vectors: torch.Tensor,
     ) -> dict[str, torch.Tensor]:
-        rois, positive_rows, labels, wanted_deltas = [], [], [], []
-        first_row = 0
-        for boxes, target in zip(proposals, targets, strict=True):
-            boxes = torch.cat([boxes, target.boxes])
-            matches, kinds = self.matcher(pairwise_iou(Boxes(target.boxes), Boxes(boxes)))
-            positives, negatives = sample_positives_and_negatives(
-                kinds, self.rois_per_image, self.positive_fraction, target.rng
-            )
-            rois.append(boxes[torch.cat([positives, negatives])])
-            positive_rows.append(first_row + torch.arange(len(positives), device=boxes.device))
-            first_row += len(rois[-1])
-            matches = matches[positives]
-            labels.append(target.labels[matches])
-            wanted_deltas.append(self.box_coder.get_deltas(boxes[positives], target.boxes[matches]))
+        boxes = list(map(self._sample, proposals, targets))
+        sums = {}
+        if self.mask_head is not None:
+            matches = list(map(self._stages[0].match, boxes, targets))
+            sums = self.mask_head.sums(features, boxes, matches, targets)
+        if len(self._stages) > 1:
+            features = {
+                name: _with_gradient(x, 1 / len(self._stages)) for name, x in features.items()
+            }
+        for stage, suffix in zip(self._stages, self.suffixes, strict=True):
+            outputs = stage(features, boxes)
+            own = stage.sums(outputs, boxes, targets, class_vectors)
+            sums |= {name + suffix: value for name, value in own.items()}
+            if stage is not self._stages[-1]:
+                clipped = map(clip_boxes, stage.refine(outputs, boxes), image_sizes)
+                boxes = [b[(b[:, 2:] > b[:, :2]).all(dim=1)] for b in clipped]
+        return sums
 
-        rows = torch.cat(positive_rows)
-        class_features, box_features = self.box_head(features, rois)
-        logits = self.box_predictor.cls_score(class_features, class_vectors)
-        one_hot = torch.zeros_like(logits)
-        one_hot[rows, torch.cat(labels)] = 1
-        deltas = self.box_predictor.bbox_pred(box_features[rows]).float()
-        return {
-            "cls": F.binary_cross_entropy_with_logits(logits, one_hot, reduction="sum"),
-            "box_reg": (deltas - torch.cat(wanted_deltas)).abs().sum(),
-            "rois": logits.new_tensor(len(logits)),
-        }
+    def _sample(self, proposals: Proposals, target: Target) -> torch.Tensor:
+        boxes = torch.cat([proposals.boxes, target.boxes])
+        is_positive = self._stages[0].match(boxes, target) >= 0
+        chosen = sample_positives_and_negatives(
+            is_positive.long(), self.rois_per_image, self.positive_fraction, target.rng
+        )
+        return boxes[torch.cat(chosen)]
 
     def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        rois = totals["rois"].clamp(min=1)
-        return {f"loss_{name}": totals[name] / rois for name in ("cls", "box_reg")}
+        losses = {
+            f"loss_{name}{suffix}": totals[name + suffix] / totals["rois" + suffix].clamp(min=1)
+            for suffix in self.suffixes
+            for name in ("cls", "box_reg")
+        }
+        if self.mask_head is not None:
+            losses["loss_mask"] = totals["mask"] / totals["mask_cells"].clamp(min=1)
+        return losses
 
     def finders(
-        self,
-        features: Features,
-        proposals: Sequence[Proposals],
-        image_sizes: Sequence[tuple[int, int]],
+        self, features: Features, proposals: Sequence[Proposals], image_sizes: Sequence[Size]
     ) -> list[Finder]:
-        rois = [proposal.boxes for proposal in proposals]
-        class_features, box_features = self.box_head(features, rois)
-        regions = self.box_predictor.cls_score.embed(class_features)
-        deltas = self.box_predictor.bbox_pred(box_features).float()
-        boxes = self.box_coder.apply_deltas(deltas, torch.cat(rois))
-        counts = list(map(len, rois))
-        objectness = [proposal.logits.sigmoid() for proposal in proposals]
-        by_image = zip(
-            boxes.split(counts), regions.split(counts), objectness, image_sizes, strict=True
-        )
-        return [functools.partial(self._find, *image) for image in by_image]
+        boxes, regions = [proposal.boxes for proposal in proposals], []
+        for stage in self._stages:
+            outputs = stage(features, boxes)
+            regions.append(outputs.regions)
+            boxes = list(map(clip_boxes, stage.refine(outputs, boxes), image_sizes))
+        by_image = torch.stack(regions).split([len(image_boxes) for image_boxes in boxes], dim=1)
+        return [
+            functools.partial(
+                self._find,
+                {name: level[i : i + 1] for name, level in features.items()},
+                Proposals(boxes[i], proposals[i].objectness),
+                by_image[i],
+                size,
+            )
+            for i, size in enumerate(image_sizes)
+        ]
 
     def _find(
         self,
-        boxes: torch.Tensor,
+        features: Features,
+        refined: Proposals,
         regions: torch.Tensor,
-        objectness: torch.Tensor,
-        size: tuple[int, int],
+        size: Size,
         class_vectors: torch.Tensor,
         count: int,
+        with_masks: bool,
     ) -> Instances:
-        """boxes (N, 4), regions (N, D), objectness (N,)"""
-        scores = self.box_predictor.cls_score.compare(regions, class_vectors).sigmoid()
+        """For one image. regions is (stages, N, D)."""
+        scores = self._stages[0].classifier.compare(regions, class_vectors).sigmoid_().mean(dim=0)
         if self.use_objectness:
-            scores = (scores * objectness[:, None]).sqrt()
+            scores = scores.mul_(refined.objectness[:, None]).sqrt_()
         rows, classes = (scores > self.score_threshold).nonzero(as_tuple=True)
-        boxes, scores = clip_boxes(boxes, size)[rows], scores[rows, classes]
-        return select_detections(boxes, scores, classes, size, self.nms_threshold, count)
+        found = select_detections(
+            refined.boxes[rows], scores[rows, classes], classes, size, self.nms_threshold, count
+        )
+        if self.mask_head is not None and with_masks:
+            # Masks know no class, and one box is often found under many.
+            boxes, copies = found.pred_boxes.tensor.unique(dim=0, return_inverse=True)
+            found.pred_masks = self.mask_head(features, [boxes]).sigmoid()[copies]
+        return found
+
+
+def _with_gradient(features: torch.Tensor, factor: float) -> torch.Tensor:
+    """The same values, with the gradient that flows back through them scaled."""
+    view = features.view_as(features)
+    if view.requires_grad:
+        view.register_hook(lambda gradient: gradient * factor)
+    return view

@@ -20,7 +20,12 @@ from torch import nn
 from mmcdet.errors import UserError
 from mmcdet.modeling.detector import Target
 from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.selection import best_after_nms, clip_boxes, sample_positives_and_negatives
+from mmcdet.modeling.selection import (
+    Proposals,
+    best_after_nms,
+    clip_boxes,
+    sample_positives_and_negatives,
+)
 
 
 @dataclass
@@ -30,13 +35,9 @@ class AnchorOutputs:
     deltas: torch.Tensor  # (B, A, 4)
 
 
-@dataclass
-class Proposals:
-    boxes: torch.Tensor  # (N, 4), best first
-    logits: torch.Tensor  # (N,)
-
-
 class ProposalNetwork(nn.Module):
+    unshared_losses: tuple[str, ...] = ()
+
     @configurable
     def __init__(
         self,
@@ -108,7 +109,7 @@ class ProposalNetwork(nn.Module):
             # NaN fails this test too: a diverged run goes on to a non-finite loss, which is named.
             usable = (boxes[:, 2:] > boxes[:, :2]).all(dim=1).nonzero()[:, 0]
             kept = usable[best_after_nms(boxes[usable], scores[usable], self.nms_threshold, count)]
-            proposals.append(Proposals(boxes[kept], scores[kept]))
+            proposals.append(Proposals(boxes[kept], scores[kept].sigmoid()))
         return proposals
 
     def sums(self, outputs: AnchorOutputs, targets: Sequence[Target]) -> dict[str, torch.Tensor]:

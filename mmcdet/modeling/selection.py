@@ -1,8 +1,16 @@
 """Choosing among boxes: seeded sampling for training, and NMS. Boxes are xyxy pixels."""
 
+from dataclasses import dataclass
+
 import torch
 from detectron2.structures import Boxes, Instances
 from torchvision.ops import batched_nms, nms
+
+
+@dataclass
+class Proposals:
+    boxes: torch.Tensor  # (N, 4), best first
+    objectness: torch.Tensor  # (N,) in 0..1
 
 
 def sample_positives_and_negatives(

@@ -1,0 +1,71 @@
+"""How large a picture is made, and which part of it is kept."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from detectron2.data.transforms import ResizeShortestEdge
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class View:
+    """Resize, then keep a window, then perhaps flip it. Sizes are width, height."""
+
+    original: tuple[int, int]
+    resized: tuple[int, int]
+    size: tuple[int, int]
+    corner: tuple[int, int] = (0, 0)
+    flipped: bool = False
+
+    def pixels(self, picture: Image.Image, channel_order: str) -> torch.Tensor:
+        """(3, H, W) uint8"""
+        scale = np.divide(self.original, self.resized)
+        end = np.minimum(np.add(self.corner, self.size) * scale, self.original)
+        window = None if self.size == self.resized else (*(self.corner * scale), *end)
+        image = torch.from_numpy(
+            np.array(picture.resize(self.size, Image.Resampling.BILINEAR, window))
+        )
+        reversed_axes = [1] * self.flipped + [2] * (channel_order == "BGR")
+        return (image.flip(reversed_axes) if reversed_axes else image).permute(2, 0, 1)
+
+    def points(self, coordinates: Sequence[float] | np.ndarray) -> np.ndarray:
+        """x, y, x, y, ... on the original picture -> (points, 2) on `pixels`"""
+        points = (
+            np.reshape(coordinates, (-1, 2)) * np.divide(self.resized, self.original) - self.corner
+        )
+        if self.flipped:
+            points[:, 0] = self.size[0] - points[:, 0]
+        return points
+
+
+@dataclass(frozen=True)
+class ShortSide:
+    """Detectron2's resizing."""
+
+    choices: Sequence[int]
+    max_side: int
+
+    def __call__(self, size: tuple[int, int], rng: random.Random) -> View:
+        height, width = ResizeShortestEdge.get_output_shape(
+            size[1], size[0], rng.choice(self.choices), self.max_side
+        )
+        resized = (max(width, 1), max(height, 1))
+        return View(size, resized, resized)
+
+
+@dataclass(frozen=True)
+class ResizeCrop:
+    """Detic's: the long side becomes `side` times a random scale, and at most a square is kept."""
+
+    side: int
+    scales: Sequence[float]  # lowest, highest
+
+    def __call__(self, size: tuple[int, int], rng: random.Random) -> View:
+        factor = rng.uniform(*self.scales) * self.side / max(size)
+        width, height = (max(int(factor * length), 1) for length in size)
+        kept = (min(width, self.side), min(height, self.side))
+        corner = (rng.randint(0, width - kept[0]), rng.randint(0, height - kept[1]))
+        return View(size, (width, height), kept, corner)

@@ -1,0 +1,185 @@
+"""CenterNet2's proposals: a class-agnostic heatmap of object centres, and a box from each cell.
+
+Shapes: B images, A cells over all levels, N true boxes. Boxes are xyxy pixels.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from torch import nn
+
+from mmcdet.errors import UserError
+from mmcdet.modeling.dense import by_cell, cell_centres, conv_tower, small_conv
+from mmcdet.modeling.detector import Target, added
+from mmcdet.modeling.registries import shapes_of
+from mmcdet.modeling.selection import Proposals, best_after_nms
+
+PRIOR = 0.01
+FIRST_DISTANCE = 8.0  # strides
+EPSILON = 1e-4  # the least probability: of a proposal, of a target, and in the losses' logarithms
+SQUARED_RADIUS_PER_AREA, LEAST_SQUARED_RADIUS = 2 / 81, 16
+POSITIVE_WEIGHT, NEGATIVE_WEIGHT = 0.125, 0.375
+SURE_PROBABILITY = 0.85  # a false cell above this is probably an object with no box, and is spared
+LEAST_SIDE = 0.01
+
+
+@dataclass
+class HeatmapOutputs:
+    logits: torch.Tensor  # (B, A)
+    distances: torch.Tensor  # (B, A, 4) to the left, top, right and bottom, in strides
+    centres: torch.Tensor  # (A, 2) x, y
+    levels: torch.Tensor  # (A,)
+    level_sizes: list[int]
+
+
+class HeatmapProposals(nn.Module):
+    strides: torch.Tensor
+    size_ranges: torch.Tensor
+    # Detic divides these by a count over all GPUs, also those that hold captions.
+    unshared_losses = ("loss_centernet_loc", "loss_centernet_agn_pos", "loss_centernet_agn_neg")
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        shapes: dict[str, ShapeSpec],
+        size_ranges: Sequence[Sequence[float]],
+        num_convs: int,
+        pre_nms_topk: tuple[int, int],  # in testing, in training
+        post_nms_topk: tuple[int, int],
+        nms_threshold: float,
+    ) -> None:
+        super().__init__()
+        if len(size_ranges) != len(shapes):
+            raise UserError("MODEL.CENTERNET.SIZE_RANGES needs one range for each of IN_FEATURES.")
+        self.in_features = list(shapes)
+        channels = shapes[self.in_features[0]].channels
+        self.tower = conv_tower(channels, num_convs)
+        self.output = small_conv(channels, 5)  # four distances, and the heatmap
+        self.output.bias = nn.Parameter(
+            torch.tensor([FIRST_DISTANCE] * 4 + [math.log(PRIOR / (1 - PRIOR))])
+        )
+        self.scales = nn.Parameter(torch.ones(len(shapes)))
+        self.level_strides = [shape.stride for shape in shapes.values()]
+        self.register_buffer("strides", torch.tensor(self.level_strides).float(), False)
+        self.register_buffer("size_ranges", torch.tensor(size_ranges).float(), False)
+        self.pre_nms_topk = pre_nms_topk
+        self.post_nms_topk = post_nms_topk
+        self.nms_threshold = nms_threshold
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        net = cfg.MODEL.CENTERNET
+        shapes = shapes_of(net.IN_FEATURES, input_shape, "MODEL.CENTERNET.IN_FEATURES")
+        return {
+            "shapes": dict(zip(net.IN_FEATURES, shapes, strict=True)),
+            "size_ranges": net.SIZE_RANGES,
+            "num_convs": net.NUM_CONVS,
+            "pre_nms_topk": (net.PRE_NMS_TOPK_TEST, net.PRE_NMS_TOPK_TRAIN),
+            "post_nms_topk": (net.POST_NMS_TOPK_TEST, net.POST_NMS_TOPK_TRAIN),
+            "nms_threshold": net.NMS_THRESH,
+        }
+
+    def forward(self, features: Mapping[str, torch.Tensor]) -> HeatmapOutputs:
+        maps = [self.output(self.tower(features[name])).float() for name in self.in_features]
+        centres = [
+            cell_centres(level.shape[2:], stride, level.device)
+            for level, stride in zip(maps, self.level_strides, strict=True)
+        ]
+        levels = torch.cat([torch.full_like(c[:, 0], n).long() for n, c in enumerate(centres)])
+        values = by_cell(maps)
+        distances = (values[..., :4] * self.scales[levels, None]).relu()
+        return HeatmapOutputs(
+            values[..., 4], distances, torch.cat(centres), levels, list(map(len, centres))
+        )
+
+    @torch.no_grad()
+    def propose(
+        self,
+        outputs: HeatmapOutputs,
+        image_sizes: Sequence[tuple[int, int]],
+        count: int | None = None,
+    ) -> list[Proposals]:
+        """They are not clipped to the image."""
+        best, first = [], 0
+        for level in outputs.logits.split(outputs.level_sizes, dim=1):
+            best.append(
+                first + level.topk(min(self.pre_nms_topk[self.training], level.shape[1])).indices
+            )
+            first += level.shape[1]
+        proposals = []
+        for image, cells in enumerate(torch.cat(best, dim=1)):
+            cells = cells[outputs.logits[image, cells].sigmoid() > EPSILON]
+            pixels = outputs.distances[image, cells] * self.strides[outputs.levels[cells], None]
+            start = outputs.centres[cells] - pixels[:, :2]
+            end = torch.maximum(outputs.centres[cells] + pixels[:, 2:], start + LEAST_SIDE)
+            boxes, scores = (
+                torch.cat([start, end], dim=1),
+                outputs.logits[image, cells].sigmoid().sqrt(),
+            )
+            kept = best_after_nms(
+                boxes, scores, self.nms_threshold, count or self.post_nms_topk[self.training]
+            )
+            proposals.append(Proposals(boxes[kept], scores[kept]))
+        return proposals
+
+    def sums(self, outputs: HeatmapOutputs, targets: Sequence[Target]) -> dict[str, torch.Tensor]:
+        return added(
+            [self._image_sums(outputs, i, target.boxes) for i, target in enumerate(targets)]
+        )
+
+    def _image_sums(
+        self, outputs: HeatmapOutputs, image: int, boxes: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Matrices without a stated shape are (A, N)."""
+        points, strides = outputs.centres[:, None], self.strides[outputs.levels, None, None]
+        middles, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        cells_away = ((points / strides).floor() - (middles / strides).floor()).abs().amax(dim=2)
+        low, high = self.size_ranges[outputs.levels].T[..., None]
+        half_diagonals = sides.norm(dim=1) / 2
+        suits_level = (low <= half_diagonals) & (half_diagonals <= high)
+        radii = (SQUARED_RADIUS_PER_AREA * sides.prod(dim=1)).clamp(min=LEAST_SQUARED_RADIUS)
+        spread = (points - middles).square().sum(dim=2) * (cells_away > 0) / radii
+        no_box = torch.full_like(points[..., 0], torch.inf)
+
+        heat = torch.cat([spread, no_box], dim=1).amin(dim=1).neg().exp()
+        heat = heat.where(heat >= EPSILON, 0)
+        p = outputs.logits[image].sigmoid().clamp(EPSILON, 1 - EPSILON)
+        peaks = ((cells_away == 0) & suits_level).sum(dim=1)  # (A,): boxes may share a peak
+        negatives = (1 - heat) ** 4 * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
+
+        margins = torch.cat([points - boxes[:, :2], boxes[:, 2:] - points], dim=2) / strides
+        may_regress = (cells_away <= 1) & suits_level & (margins.amin(dim=2) > 0)
+        least, owners = torch.cat([spread.where(may_regress, torch.inf), no_box], dim=1).min(dim=1)
+        cells = least.isfinite().nonzero()[:, 0]
+        giou = _giou(outputs.distances[image, cells], margins[cells, owners[cells]])
+        return {
+            "centernet_agn_pos": -POSITIVE_WEIGHT * (peaks * (1 - p) ** 2 * p.log()).sum(),
+            "centernet_agn_neg": -NEGATIVE_WEIGHT * negatives.sum(),
+            "peaks": peaks.sum().float(),
+            "centernet_loc": (1 - giou).sum(),
+            "regressed": p.new_tensor(len(cells)),
+        }
+
+    def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        counts = {"loc": "regressed", "agn_pos": "peaks", "agn_neg": "peaks"}
+        return {
+            f"loss_centernet_{name}": totals[f"centernet_{name}"] / totals[count].clamp(min=1)
+            for name, count in counts.items()
+        }
+
+
+def _giou(ours: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Of boxes as distances (N, 4) from one point. CenterNet2 adds a cell to the IoU's terms."""
+
+    def area(distances: torch.Tensor) -> torch.Tensor:
+        return (distances[:, 0] + distances[:, 2]) * (distances[:, 1] + distances[:, 3])
+
+    shared, hull = area(torch.minimum(ours, wanted)), area(torch.maximum(ours, wanted))
+    union = area(ours) + area(wanted) - shared
+    return (shared + 1) / (union + 1) - (hull - union) / hull
