@@ -8,7 +8,8 @@ setup(
     package_dir={"mmcdet.configs": "configs"},
     package_data={
         "mmcdet.configs": ["**/*.yaml"],
+        "mmcdet": ["tables/*.yaml"],
         "mmcdet.evaluation": ["*.html"],
-        "aligndet": ["*.yaml"],
+        "aligndet": ["*.yaml", "tables/*.yaml"],
     },
 )

@@ -21,6 +21,10 @@ from mmcdet.errors import UserError
 
 Settings = dict[str, Any]
 
+# By the ends of their keys. Any other number must not be negative.
+COUNTS_FROM_ONE = ("_PERIOD", "_PER_BATCH", "_MULTIPLE_TRAIN", "_MULTIPLE_TEST", "_PER_IMAGE")
+SIGNED = ("SEED", ".BIAS")
+
 
 @dataclass(frozen=True)
 class _Choice:
@@ -182,9 +186,12 @@ def _checked_value(key: str, value: Any, origin: str) -> Any:
     if isinstance(default, list):
         return _as_lists(value if isinstance(value, list | tuple) else [value])
     if isinstance(default, float) and type(value) is int:
-        return float(value)
+        value = float(value)
     if type(value) is not type(default):
         raise UserError(f"{key} in {origin} is {value!r}, but takes a value like {default!r}.")
+    least = 1 if key.endswith(COUNTS_FROM_ONE) else 0
+    if type(value) in (int, float) and not value >= least and not key.endswith(SIGNED):
+        raise UserError(f"{key} in {origin} is {value}, but must be at least {least}.")
     return value
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from mmcdet.config import as_overrides, flatten, stage_config
-from mmcdet.data.catalog import check_present, resolve_spec
-from mmcdet.data.sources import all_specs
+from mmcdet.data.catalog import resolve_spec
+from mmcdet.data.sources import check_inputs
 from mmcdet.engine import distributed
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.run_folder import claim_run_folder, record_config
@@ -21,7 +21,8 @@ from mmcdet.modeling.feature_cache import cache_features_on_disk
 
 def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
     """Gives each stage's results.json, by stage."""
-    check_present(spec for name in cfg.STAGES for spec in all_specs(stage_config(cfg, name)))
+    resuming = resume and any(Path(cfg.OUTPUT_DIR).glob("*/last.pth"))
+    check_inputs([stage_config(cfg, name) for name in cfg.STAGES], resuming)
     with claim_run_folder(cfg, resume, overwrite) as cfg:
         stages = plan_stages(cfg)
         record_config(cfg)

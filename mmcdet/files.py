@@ -52,6 +52,17 @@ def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = 
         raise UserError(f"{path} is not UTF-8 JSON: {error}. Export it again.") from error
 
 
+def text_lines(path: Path) -> Iterator[str]:
+    """Of UTF-8, or of the UTF-16 that spreadsheets call Unicode text."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    try:
+        with path.open(encoding=encoding, newline="\n") as file:
+            yield from file
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(value, indent=indent, allow_nan=False), encoding="utf-8")

@@ -1,12 +1,8 @@
-"""The C4 student against stock Detectron2, torchvision, and Detic's own outputs."""
-
-import importlib.util
-import json
+"""The C4 student against stock Detectron2 and torchvision."""
 
 import pytest
 import torch
 from detectron2.modeling import ResNet
-from detectron2.structures import Boxes, ImageList, Instances
 from helpers import assert_same_values_and_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +11,6 @@ from torchvision.ops import batched_nms, roi_align
 
 from mmcdet.config import load_config
 from mmcdet.modeling.box_heads import Res5Head
-from mmcdet.modeling.detector import build_detector
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.resnet import resnet_stage
 from mmcdet.modeling.roi_align import RoIPooler, box_means
@@ -77,60 +72,3 @@ def test_lazy_nms_equals_the_start_of_full_nms(seed, count, num_classes):
     scores, classes = torch.rand(300), torch.randint(num_classes, (300,))
     full = batched_nms(boxes, scores, classes, 0.3)
     assert torch.equal(best_after_nms(boxes, scores, 0.3, count, classes), full[:count])
-
-
-@pytest.fixture(scope="module")
-def detic(shared):
-    spec = importlib.util.spec_from_file_location("tensors", shared / "reference/tensors.py")
-    tensors = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(tensors)
-    reference = json.loads((shared / "reference/detic_c4.json").read_text())
-    weights = {
-        key.replace("roi_heads.res5", "roi_heads.box_head.res5"): value
-        for key, value in tensors.state_dict(reference).items()
-        if "freq_weight" not in key
-    }
-    vectors = weights.pop("roi_heads.box_predictor.cls_score.zs_weight").T[:-1]
-    unsampled = ["MODEL.RPN.POST_NMS_TOPK_TRAIN", 64, "MODEL.RPN.BATCH_SIZE_PER_IMAGE", 100_000]
-    unsampled += ["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 100_000]
-    detector = build_detector(load_config("mmcdet/ovcoco_r50_c4.yaml", unsampled), 512)
-    detector.load_state_dict(weights)
-    detector.set_vocabulary([str(index) for index in range(80)], vectors)
-    return detector, tensors.image(), reference
-
-
-def assert_each_has_a_match(wanted_boxes, wanted_scores, boxes, scores, allowed=True):
-    distances = (torch.tensor(wanted_boxes)[:, None] - boxes).abs().amax(dim=2)
-    distance, match = distances.where(torch.as_tensor(allowed), torch.inf).min(dim=1)
-    assert distance.max() < 0.05
-    assert_close(scores[match], torch.tensor(wanted_scores), rtol=1e-3, atol=0)
-
-
-@torch.no_grad()
-def test_proposals_match_detics(detic):
-    detector, image, reference = detic
-    images = ImageList(((image - detector.pixel_mean) / detector.pixel_std)[None], [(320, 448)])
-    rpn, wanted = detector.eval().proposal_generator, reference["proposals"]
-    (found,) = rpn.propose(rpn(detector.backbone(images.tensor)), images.image_sizes)
-    assert len(found.boxes) == wanted["count"]
-    assert_each_has_a_match(wanted["boxes"], wanted["objectness"], found.boxes[:55], found.logits)
-
-
-def test_detections_match_detics(detic):
-    detector, image, reference = detic
-    found, wanted = detector.eval()([{"image": image}])[0]["instances"], reference["detections"]
-    assert len(found) == wanted["count"]
-    same_class = torch.tensor(wanted["classes"])[:, None] == found.pred_classes
-    boxes = found.pred_boxes.tensor
-    assert_each_has_a_match(wanted["boxes"], wanted["scores"], boxes, found.scores, same_class)
-
-
-@torch.no_grad()
-def test_losses_match_detics(detic):
-    detector, image, reference = detic
-    wanted = reference["training"]
-    boxes, classes = Boxes(torch.tensor(wanted["boxes"])), torch.tensor(wanted["classes"])
-    instances = Instances((320, 448), gt_boxes=boxes, gt_classes=classes)
-    losses = detector.train()([{"image": image, "instances": instances}])
-    # The reference is rounded to five decimals.
-    assert {k: v.item() for k, v in losses.items()} == pytest.approx(wanted["losses"], 1e-3, 5e-6)

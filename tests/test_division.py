@@ -23,6 +23,7 @@ CASES = {
         C4,
         {"MMCDET__TEACHER__DROPOUT": 0, "SOLVER__CAPTIONS_PER_BATCH": 20},
     ),
+    "centernet2": ("mmcdet/ovlvis_centernet2.yaml", EXACT | UNCLIPPED),
     "atss": (ATSS, UNCLIPPED),
     "atss with a spare rank": (
         ATSS,

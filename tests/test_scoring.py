@@ -175,10 +175,11 @@ def test_capping_along_the_way_equals_capping_at_the_end(monkeypatch):
             rng.integers(5, size=40),
             rng.random((40, 4)),
             rng.random(40).round(1),
+            np.full(40, None),
         )
         for image in range(9)
     ]
-    protocol = protocols.Protocol("", True, 300, per_class=17)
+    protocol = protocols.Protocol("", "lvis", 300, per_class=17)
     whole = protocol.cap(Detections.join(parts))
     assert len(whole) == 5 * 17
     assert np.array_equal(protocol.collect(parts).boxes, whole.boxes)

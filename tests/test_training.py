@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from mmcdet.cli import main
 from mmcdet.config import load_config
-from mmcdet.engine.imagenet import load_imagenet_weights
+from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.engine.trainer import Diverged, Trainer
@@ -203,10 +203,10 @@ def test_imagenet_weights_with_caffe2_names_load(config, tmp_path):
         expected[key] = torch.randn_like(value)
         blobs[name] = expected[key].numpy()
     (tmp_path / "R.pkl").write_bytes(pickle.dumps(blobs, protocol=2))
-    load_imagenet_weights(detector, str(tmp_path / "R.pkl"))
+    load_imagenet_weights(detector, *read_imagenet_weights(str(tmp_path / "R.pkl")))
     assert_close({key: detector.state_dict()[key] for key in expected}, expected)
 
     del blobs["res5_1_branch2b_w"]
     (tmp_path / "R.pkl").write_bytes(pickle.dumps(blobs, protocol=2))
     with pytest.raises(UserError, match=r"has no .*res5.1.conv2"):
-        load_imagenet_weights(detector, str(tmp_path / "R.pkl"))
+        load_imagenet_weights(detector, *read_imagenet_weights(str(tmp_path / "R.pkl")))

@@ -4,11 +4,20 @@ import argparse
 import importlib.util
 from collections.abc import Sequence
 
-from mmcdet.cli import demo, evaluate, odinw, train
+from mmcdet.cli import benchmark, check, demo, evaluate, import_detic, odinw, reproduce, train
 from mmcdet.cli.process import reporting_user_errors
 from mmcdet.errors import UserError
 
-COMMANDS = {"train": train, "eval": evaluate, "odinw": odinw, "demo": demo}
+COMMANDS = {
+    "demo": demo,
+    "train": train,
+    "check": check,
+    "eval": evaluate,
+    "odinw": odinw,
+    "reproduce": reproduce,
+    "import-detic": import_detic,
+    "benchmark": benchmark,
+}
 
 NO_DETECTRON2 = """Detectron2 is not installed, and it is not on PyPI. Install it with either of:
   conda install -c conda-forge detectron2

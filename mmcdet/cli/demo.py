@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.cli.train import config_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,7 @@ def _demo(args: argparse.Namespace) -> None:
         write_scenes(args.write_scenes)
         logger.info("Wrote the scenes to %s", args.write_scenes)
         return
-    output = ["OUTPUT_DIR", args.output] if args.output else []
-    cfg = load_config(args.config_file, [*output, *args.overrides])
+    cfg = config_of(args)
     # The same demo again goes on where it stopped. Any other run in the folder is left alone.
     before = Path(cfg.OUTPUT_DIR) / "config.yaml"
     resume = (
@@ -46,7 +46,7 @@ def _demo(args: argparse.Namespace) -> None:
     results = run_experiment(cfg, resume, args.overwrite)
     logger.info("\nAP50 on unseen scenes. These classes never had a box: %s.", ", ".join(NOVEL))
     for stage, result in results.items():
-        scores = result.get("demo_val", {}).get("bbox")
-        if scores:
-            novel, base = scores["AP50-novel"], scores["AP50-base"]
-            logger.info("  after %-8s novel %5.1f   base %5.1f", stage, novel, base)
+        for kind, label in (("bbox", ""), ("segm", "   (masks)")):
+            if scores := result.get("demo_val", {}).get(kind):
+                novel, base = scores["AP50-novel"], scores["AP50-base"]
+                logger.info("  after %-8s novel %5.1f   base %5.1f%s", stage, novel, base, label)

@@ -3,6 +3,9 @@
 import argparse
 import dataclasses
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
 from mmcdet.errors import UserError
@@ -16,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument(
         "--dataset",
         action="append",
+        type=_name_or_mapping,
         metavar="NAME",
-        help="such as ovcoco_val; one with captions scores the teacher of a stage's last.pth",
+        help="such as ovcoco_val, or a YAML mapping of files; one with captions scores a teacher",
     )
     data.add_argument("--boxes", metavar="X", help="a COCO instances file")
     parser.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
@@ -28,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a new output/eval-N")
     add_launch_arguments(parser)
     add_overrides(parser)
+
+
+def _name_or_mapping(text: str) -> Any:
+    try:
+        return yaml.safe_load(text) if text.startswith("{") else text
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"not a YAML mapping: {error}") from error
 
 
 def run(args: argparse.Namespace) -> None:

@@ -47,19 +47,23 @@ def run_on_all_ranks(main: Callable[[argparse.Namespace], None], args: argparse.
 
 
 def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    from detectron2.utils.file_io import PathManager
-
     from mmcdet.engine.distributed import is_main
+
+    prepare_process(quiet=not is_main())
+    with reporting_user_errors():
+        main(args)
+
+
+def prepare_process(quiet: bool) -> None:
+    from detectron2.utils.file_io import PathManager
 
     PathManager.set_logging(False)  # iopath's telemetry, which prints a traceback when it fails
     warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
     logger = logging.getLogger("mmcdet")
-    logger.handlers = [logging.StreamHandler(sys.stdout) if is_main() else logging.NullHandler()]
+    logger.handlers = [logging.NullHandler() if quiet else logging.StreamHandler(sys.stdout)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     _keep_freed_memory()
-    with reporting_user_errors():
-        main(args)
 
 
 def _keep_freed_memory() -> None:

@@ -2,8 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +31,20 @@ def run(args: argparse.Namespace) -> None:
     run_on_all_ranks(_train, args)
 
 
+def config_of(args: argparse.Namespace) -> "CfgNode":
+    from mmcdet.config import load_config
+
+    output = ["OUTPUT_DIR", args.output] if args.output else []
+    return load_config(args.config_file, [*output, *args.overrides])
+
+
 def _train(args: argparse.Namespace) -> None:
-    from mmcdet.config import load_config, stage_config
+    from mmcdet.config import stage_config
     from mmcdet.engine.distributed import is_main
     from mmcdet.evaluation.report import write_report
     from mmcdet.experiment import evaluate_with_config, run_experiment
 
-    output = ["OUTPUT_DIR", args.output] if args.output else []
-    cfg = load_config(args.config_file, [*output, *args.overrides])
+    cfg = config_of(args)
     if not args.eval_only:
         run_experiment(cfg, args.resume, args.overwrite)
         return

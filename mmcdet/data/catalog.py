@@ -10,7 +10,8 @@ from typing import Any
 from mmcdet.data import odinw, ovcoco, scenes
 from mmcdet.errors import UserError
 
-PROTOCOLS = ("coco", "lvis", "lvis_fixed")
+PROTOCOLS = ("coco", "lvis", "lvis_fixed", "openimages")
+FILE_FIELDS = ("boxes", "captions", "labels", "class_names", "hierarchy", "images")
 
 # The names in Objects365 v2's files that are misspelt, by id.
 OBJECTS365_NAMES = {
@@ -28,14 +29,17 @@ class DataSpec:
 
     name: str
     images: str
-    boxes: str = ""  # COCO or LVIS instances, or a GoldG file
+    boxes: str = ""  # COCO or LVIS instances, a GoldG file, or Open Images' CSV
     captions: str = ""  # COCO captions, a TSV file, or shards
     classes: Sequence[str] = ()  # if given: only these, and only images that have one of them
     novel: Sequence[str] = ()  # their boxes are removed in training, and scored apart in testing
     rare_is_novel: bool = False  # LVIS's rare classes count as `novel`
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)  # names by category id
     subset: int = 0  # if not 0: train on so many images, balanced over the classes
-    protocol: str = ""  # one of PROTOCOLS; by default lvis for LVIS files, and coco for others
+    protocol: str = ""  # one of PROTOCOLS; by default that of the files' format
+    labels: str = ""  # Open Images: the image-level labels
+    class_names: str = ""  # Open Images: the class descriptions
+    hierarchy: str = ""  # Open Images
 
 
 def datasets_root() -> Path:
@@ -45,6 +49,7 @@ def datasets_root() -> Path:
 def builtin_specs() -> dict[str, DataSpec]:
     root = datasets_root()
     specs = [*_coco_specs(root / "coco"), *_lvis_specs(root), *_pretraining_specs(root)]
+    specs.append(_openimages_spec(root / "oid"))
     for name, folder in odinw.FOLDERS.items():
         for split in odinw.SPLITS:
             files = odinw.split_files(name, root / "odinw" / folder, split)
@@ -98,6 +103,18 @@ def _pretraining_specs(root: Path) -> Iterator[DataSpec]:
             yield DataSpec(name, str(folder), captions=str(folder))
 
 
+def _openimages_spec(root: Path) -> DataSpec:
+    prefix = str(root / "annotations" / "challenge-2019-")
+    return DataSpec(
+        "openimages_val",
+        str(root / "images" / "validation"),
+        prefix + "validation-detection-bbox.csv",
+        labels=prefix + "validation-detection-human-imagelabels.csv",
+        class_names=prefix + "classes-description-500.csv",
+        hierarchy=prefix + "label500-hierarchy.json",
+    )
+
+
 def demo_specs(folder: Path) -> dict[str, DataSpec]:
     """For a folder that `scenes.write_scenes` wrote."""
 
@@ -146,16 +163,16 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
             f"In the data set {entry}, `protocol` must be one of {', '.join(PROTOCOLS)}."
         )
     fields["rename"] = {str(key): name for key, name in fields.get("rename", {}).items()}
-    for key in fields.keys() & {"images", "boxes", "captions"}:
+    for key in fields.keys() & set(FILE_FIELDS):
         fields[key] = str(Path(fields[key]).expanduser()) if fields[key] else ""
     name = Path(fields.get("captions") or fields.get("boxes") or fields["images"]).stem
     return DataSpec(**{"name": name} | fields)
 
 
-def check_present(specs: Iterable[DataSpec]) -> None:
+def check_present(specs: Iterable[DataSpec], others: Iterable[str] = ()) -> None:
     """List every missing input at once."""
-    paths = [path for spec in specs for path in (spec.boxes, spec.captions, spec.images) if path]
-    if missing := [path for path in dict.fromkeys(paths) if not Path(path).exists()]:
+    paths = [*(getattr(spec, field) for spec in specs for field in FILE_FIELDS), *others]
+    if missing := [path for path in dict.fromkeys(paths) if path and not Path(path).exists()]:
         raise UserError(
             "These inputs are missing:\n  "
             + "\n  ".join(missing)

@@ -26,7 +26,7 @@ def read_instances(
         for record, image in zip(records.values(), content["images"], strict=True):
             record["objects"] = []
             if "neg_category_ids" in image:
-                record["absent"] = [names[str(i)] for i in image["neg_category_ids"]]
+                record["verified"] = [names[str(i)] for i in image["neg_category_ids"]]
                 record["partial"] = [names[str(i)] for i in image["not_exhaustive_category_ids"]]
         for entry in content["annotations"]:
             name = referenced(path, entry, "category_id", names)

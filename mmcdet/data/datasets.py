@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import coco, goldg, web
+from mmcdet.data import coco, goldg, openimages, web
 from mmcdet.data.catalog import DataSpec, check_present
 from mmcdet.data.mentions import with_mentions
 from mmcdet.data.records import Dataset, Record, RecordFile
@@ -16,6 +16,10 @@ from mmcdet.errors import UserError
 from mmcdet.files import cache_root, digest, file_digest, read_json, write_json
 from mmcdet.text.concepts import ConceptVocabulary, Mention
 from mmcdet.text.parser import PARSER_VERSION
+
+
+def is_openimages(spec: DataSpec) -> bool:
+    return spec.boxes.lower().endswith(".csv")
 
 
 def load_test_boxes(spec: DataSpec) -> Dataset:
@@ -33,7 +37,11 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
     path = _annotation_file(spec, "boxes")
 
     def build() -> tuple[list[Record], dict[str, Any]]:
-        records, categories = coco.read_instances(path, spec.rename, with_masks)
+        records, categories = (
+            openimages.read_openimages(spec)
+            if is_openimages(spec)
+            else coco.read_instances(path, spec.rename, with_masks)
+        )
         names = {category["name"] for category in categories}
         # A misspelt novel class would be trained on, and its score would mean nothing.
         if unknown := sorted({*spec.classes, *spec.novel} - names):
@@ -73,7 +81,16 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
             "has_masks": outlines <= {list, dict} and all("size" in record for record in records),
         }
 
-    options = [spec.classes, spec.novel, spec.rare_is_novel, dict(spec.rename), spec.subset]
+    options: list[Any] = [
+        spec.classes,
+        spec.novel,
+        spec.rare_is_novel,
+        dict(spec.rename),
+        spec.subset,
+    ]
+    if is_openimages(spec):
+        others = [Path(file) for file in (spec.labels, spec.class_names, spec.hierarchy) if file]
+        options += [*map(file_digest, others), spec.images and str(Path(spec.images).absolute())]
     key = ["boxes", file_digest(path), options, keep_empty, for_training, with_masks]
     return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build))
 

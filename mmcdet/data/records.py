@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 4  # raise it when records change meaning
+INDEX_VERSION = 5  # raise it when records change meaning
 
 
 class Annotation(TypedDict):
@@ -33,7 +33,7 @@ class Record(TypedDict):
     span: NotRequired[list[int]]  # offset and length of the picture's bytes, if `file` is a tar
     size: NotRequired[list[int]]  # height, width that the boxes were drawn on
     objects: NotRequired[list[Annotation]]
-    absent: NotRequired[list[str]]  # LVIS: classes verified not to be in the picture
+    verified: NotRequired[list[str]]  # LVIS, Open Images: looked for, besides those with boxes
     partial: NotRequired[list[str]]  # LVIS: classes of which some objects have no box
     captions: NotRequired[list[str]]
     mentions: NotRequired[list[list[Any]]]  # per caption, its `Mention`s
@@ -121,6 +121,10 @@ class Dataset:
     @property
     def class_names(self) -> list[str]:
         return [category["name"] for category in self.categories]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.records.header.get("has_masks", False)
 
     def path_of(self, record: Record) -> Path:
         return self.images / record["file"]

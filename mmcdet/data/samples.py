@@ -7,7 +7,6 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -95,13 +94,16 @@ def picture_name(dataset: Dataset, record: Record) -> str:
     return f"{path}: {record['id']}" if "span" in record else str(path)
 
 
+def picture_bytes(dataset: Dataset, record: Record) -> bytes:
+    offset, length = record.get("span", (0, -1))
+    with dataset.path_of(record).open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
 def read_record_image(dataset: Dataset, record: Record) -> Image.Image:
     path = dataset.path_of(record)
-    file: Path | io.BytesIO = path
-    if "span" in record:
-        with path.open("rb") as shard:
-            shard.seek(record["span"][0])
-            file = io.BytesIO(shard.read(record["span"][1]))
+    file = io.BytesIO(picture_bytes(dataset, record)) if "span" in record else path
     picture = read_image(file, picture_name(dataset, record))
     height, width = record.get("size", picture.size[::-1])
     if record.get("objects") and picture.size != (width, height):

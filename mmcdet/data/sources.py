@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
 
-from mmcdet.data.catalog import DataSpec, resolve_spec
+from mmcdet.data.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import (
     load_captions,
     load_concept_vocabulary,
@@ -16,11 +16,13 @@ from mmcdet.data.datasets import (
     load_training_boxes,
 )
 from mmcdet.data.geometry import ResizeCrop, ShortSide
+from mmcdet.data.records import Dataset
 from mmcdet.data.samples import SampleMaker
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
 from mmcdet.errors import UserError
 from mmcdet.text.concepts import ConceptVocabulary
+from mmcdet.text.names import normalize_name
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +55,26 @@ def all_specs(cfg: CfgNode) -> list[DataSpec]:
     return [*(spec for specs in source_specs(cfg).values() for spec in specs), *tested]
 
 
+def starting_files(cfg: CfgNode) -> list[str]:
+    return [cfg.MODEL.WEIGHTS] if cfg.MODEL.WEIGHTS and "://" not in cfg.MODEL.WEIGHTS else []
+
+
+def check_inputs(stages: Sequence[CfgNode], resuming: bool = False) -> None:
+    weights = [] if resuming else starting_files(stages[0])
+    check_present((spec for cfg in stages for spec in all_specs(cfg)), weights)
+
+
+def leaked_classes(trained: Iterable[str], test: Dataset) -> list[str]:
+    """The test set's novel classes that have training boxes."""
+    spellings = set(map(normalize_name, trained))
+    return [name for name in test.novel if normalize_name(name) in spellings]
+
+
 def load_training_data(cfg: CfgNode) -> TrainingData:
-    sources = {name: _load_source(cfg, name, specs) for name, specs in source_specs(cfg).items()}
+    sources = {
+        name: make_source(cfg, name, [_load_dataset(cfg, name, spec) for spec in specs])
+        for name, specs in source_specs(cfg).items()
+    }
     image_counts: Counter[str] = Counter()
     for dataset in sources["boxes"].datasets if "boxes" in sources else ():
         image_counts.update(
@@ -74,33 +94,26 @@ def load_training_data(cfg: CfgNode) -> TrainingData:
     return TrainingData(list(sources.values()), list(image_counts), concepts, image_counts)
 
 
-def _load_source(cfg: CfgNode, name: str, specs: Sequence[DataSpec]) -> Source:
-    solver, sizes = cfg.SOLVER, cfg.INPUT
-    if name == "captions":
-        datasets = list(map(load_captions, specs))
-        for dataset in datasets:
-            if left_out := Counter(dataset.records.header["left_out"]):
-                logger.info(
-                    "%s: training on %d pairs; %d pictures are missing, and %d have no caption.",
-                    *(
-                        dataset.name,
-                        len(dataset.records),
-                        left_out["missing"],
-                        left_out["uncaptioned"],
-                    ),
-                )
-        batch, micro_batch = solver.CAPTIONS_PER_BATCH, solver.CAPTIONS_PER_MICRO_BATCH
-    else:
+def _load_dataset(cfg: CfgNode, source: str, spec: DataSpec) -> Dataset:
+    if source == "boxes":
         keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
-        datasets = [
-            load_grounding(spec)
-            if name == "grounding"
-            else load_training_boxes(spec, keep_empty, cfg.MODEL.MASK_ON)
-            for spec in specs
-        ]
-        batch, micro_batch = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
-    if batch < 1:
-        raise UserError(f"A batch of {name} has {batch} images. Take it out of SOLVER.SOURCES.")
+        return load_training_boxes(spec, keep_empty, cfg.MODEL.MASK_ON)
+    if source == "grounding":
+        return load_grounding(spec)
+    dataset = load_captions(spec)
+    if left_out := Counter(dataset.records.header["left_out"]):
+        logger.info(
+            "%s: training on %d pairs; %d pictures are missing, and %d have no caption.",
+            *(dataset.name, len(dataset.records), left_out["missing"], left_out["uncaptioned"]),
+        )
+    return dataset
+
+
+def make_source(cfg: CfgNode, name: str, datasets: Sequence[Dataset]) -> Source:
+    solver, sizes = cfg.SOLVER, cfg.INPUT
+    batch, micro_batch = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
+    if name == "captions":
+        batch, micro_batch = solver.CAPTIONS_PER_BATCH, solver.CAPTIONS_PER_MICRO_BATCH
     flip = sizes.RANDOM_FLIP == "horizontal"
     maker = SampleMaker(_training_resize(sizes, name), sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None

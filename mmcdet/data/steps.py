@@ -98,13 +98,13 @@ class Steps(torch.utils.data.Dataset):
 
     def __getitem__(self, step: int) -> list[Share]:
         if not self.alternate:
-            return [self._share(source, step) for source in self.sources]
+            return [self.share(source, step) for source in self.sources]
         epoch, turn = divmod(step, self.per_epoch)
         source = self.sources[self._source_by_turn[turn]]
         batch = epoch * source.batches_per_epoch + int(self._batch_by_turn[turn])
-        return [self._share(source, batch)]
+        return [self.share(source, batch)]
 
-    def _share(self, source: Source, batch: int) -> Share:
+    def share(self, source: Source, batch: int) -> Share:
         positions = share_of(source.batch_size, self.rank, self.world_size)
         seed = derive_seed(self.seed, source.name, batch)
         share = Share(

@@ -15,7 +15,7 @@ from typing import Any
 
 from mmcdet.data.records import Record
 from mmcdet.errors import UserError
-from mmcdet.files import read_json
+from mmcdet.files import read_json, text_lines
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"})
 MAX_CAPTION_BYTES = 2**20
@@ -30,7 +30,7 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
         for entry in sorted(os.scandir(images), key=lambda entry: entry.name)
         if Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
     }
-    rows = (_split_row(line) for line in _lines(path))
+    rows = (_split_row(line) for line in text_lines(path))
     first = list(itertools.islice(rows, 1))
     has_header = bool(first) and first[0][1].lower() == "url"
     for number, (caption, url) in enumerate(itertools.chain(first[has_header:], rows), start=1):
@@ -40,16 +40,6 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
             )
         if url:
             yield from _record(number, files.get(str(number)), caption, tally)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    try:
-        with path.open(encoding=encoding, newline="\n") as file:
-            yield from file
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def _split_row(line: str) -> tuple[str, str]:

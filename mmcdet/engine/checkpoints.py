@@ -15,11 +15,23 @@ from torch import nn
 from mmcdet.config import Settings, config_from_settings, flatten, known_settings
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
-from mmcdet.modeling.method import Method
-from mmcdet.text.encoders import TextEncoder
+from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.text.encoders import ClipEncoder, TextEncoder
 
 FORMAT_VERSION = 1
 SAME_ENCODER_COSINE = 0.999
+
+
+def read_tensors(path: str | Path) -> Any:
+    """Any PyTorch file that holds only data."""
+    if not Path(path).is_file():
+        raise UserError(f"{path}: no such checkpoint. Check the path.")
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
+        if "Unsupported global" in str(error):
+            raise UserError(f"{path} holds code, not only weights, and is refused.") from error
+        raise UserError(f"{path} is cut off, or is not a checkpoint. Copy it again.") from error
 
 
 @dataclass(frozen=True)
@@ -29,18 +41,12 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
-        try:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except OSError as error:
-            if not Path(path).is_file():
-                raise UserError(f"{path}: no such checkpoint. Check the path.") from error
-            raise UserError(f"{path} is cut off or unreadable. Copy it again.") from error
-        except pickle.UnpicklingError as error:
-            raise UserError(f"{path} holds code, not only weights, and is refused.") from error
-        except (RuntimeError, zipfile.BadZipFile) as error:
-            raise UserError(f"{path} is cut off, or is not a checkpoint. Copy it again.") from error
+        content = read_tensors(path)
         if not isinstance(content, dict) or "format_version" not in content:
-            raise UserError(f"{path} was not written by mmcdet. Give a run's model_final.pth.")
+            raise UserError(
+                f"{path} was not written by mmcdet. Give a run's model_final.pth. "
+                "One of Detic's must go through `mmcdet import-detic` first."
+            )
         if content["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer mmcdet. Upgrade this one.")
         return cls(Path(path), content)
@@ -59,7 +65,12 @@ class Checkpoint:
         """What only a stage's last.pth has: the step, solver, concepts and teacher."""
         return self.content.get("training", {})
 
-    def restore(self, module: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
+    def restore(
+        self,
+        module: nn.Module,
+        weights: Mapping[str, torch.Tensor],
+        advice: str = "Use the config that it was trained with.",
+    ) -> None:
         """A key that does not fit is an error."""
         wanted = module.state_dict()
         faults = [f"it lacks {key}" for key in wanted if key not in weights]
@@ -72,7 +83,7 @@ class Checkpoint:
         if faults:
             raise UserError(
                 f"{self.path} is of another architecture: {faults[0]} ({len(faults)} such keys). "
-                "Use the config that it was trained with."
+                + advice
             )
         module.load_state_dict(weights)
 
@@ -86,28 +97,38 @@ class Checkpoint:
                     "SOLVER.TEXT_LR_FACTOR 0 then keeps it as it is."
                 )
             self.restore(encoder, stored["weights"])
-        ours, theirs = encoder.fingerprint(), stored["fingerprint"]
-        if ours.shape != theirs.shape or ours @ theirs < SAME_ENCODER_COSINE:
-            text = self.config.TEXT
+        ours, theirs, text = encoder.fingerprint(), stored["fingerprint"], self.config.TEXT
+        if theirs is None:  # imported: all that is known is that it was a CLIP of this width
+            is_same = len(ours) == self.content["vocabulary"]["vectors"].shape[1]
+            is_same &= isinstance(encoder, ClipEncoder)
+        else:
+            is_same = ours.shape == theirs.shape and bool(ours @ theirs >= SAME_ENCODER_COSINE)
+        if not is_same:
             raise UserError(
                 f"{self.path} was trained with another text encoder. Set TEXT.ENCODER "
                 f"{text.ENCODER} TEXT.MODEL {text.MODEL} TEXT.STATES {text.STATES}."
             )
 
 
-def model_content(cfg: CfgNode, method: Method, saw: Mapping[str, Any]) -> dict[str, Any]:
+def student_content(
+    cfg: CfgNode,
+    detector: OpenVocabularyDetector,
+    saw: Mapping[str, Any],
+    encoder: TextEncoder | None = None,
+) -> dict[str, Any]:
     """All that detection needs. `saw` says what the model was trained on."""
-    encoder, names = method.text_encoder, method.detector.class_names
-    with torch.no_grad():
-        vectors = encoder.encode_names(names)
+    vectors = detector.class_vectors
+    if encoder is not None and cfg.TEXT.TRAINABLE:
+        with torch.no_grad():
+            vectors = encoder.encode_names(detector.class_names)
     return {
         "format_version": FORMAT_VERSION,
-        "model": method.detector.state_dict(),
+        "model": detector.state_dict(),
         "config": flatten(cfg),
-        "vocabulary": {"names": names, "vectors": vectors},
+        "vocabulary": {"names": detector.class_names, "vectors": vectors},
         "text_encoder": {
-            "fingerprint": encoder.fingerprint(),
-            "weights": encoder.state_dict() if cfg.TEXT.TRAINABLE else None,
+            "fingerprint": encoder and encoder.fingerprint(),
+            "weights": encoder.state_dict() if encoder and cfg.TEXT.TRAINABLE else None,
         },
         "saw": dict(saw),
     }

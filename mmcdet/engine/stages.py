@@ -14,7 +14,7 @@ from detectron2.config import CfgNode
 from mmcdet.config import stage_config
 from mmcdet.data.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
-from mmcdet.data.sources import TrainingData, load_training_data
+from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
 from mmcdet.engine.progress import Progress
@@ -54,8 +54,13 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
     for name, config in configs.items():
         with distributed.one_rank_first():
             data = load_training_data(config)
-            for entry in config.DATASETS.TEST:
-                load_test_boxes(resolve_spec(entry))
+            tests = [load_test_boxes(resolve_spec(entry)) for entry in config.DATASETS.TEST]
+        for test in tests:
+            if leaked := leaked_classes(data.class_names, test):
+                raise UserError(
+                    f"{test.name} scores {', '.join(leaked)} as novel, but DATASETS.TRAIN has "
+                    "their boxes. List them under `novel` there too."
+                )
         offset = sum(stage.num_steps for stage in stages)
         stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1]))
         sizes = ", ".join(f"{len(source):,} images with {source.name}" for source in data.sources)
@@ -109,7 +114,7 @@ def _train(trainer: Trainer, stage: Stage, title: str) -> None:
             stack.callback(progress.close)
         was_terminated = stack.enter_context(_catching_sigterm())
         asked_at = time.perf_counter()
-        for shares in trainer.remaining_steps():
+        for shares in stack.enter_context(contextlib.closing(trainer.remaining_steps())):
             data_time = time.perf_counter() - asked_at
             scalars = trainer.take_step(shares)
             if progress:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData
 from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
 from mmcdet.engine import distributed
-from mmcdet.engine.checkpoints import Checkpoint, model_content, write_checkpoint
-from mmcdet.engine.imagenet import load_imagenet_weights
+from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
+from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.engine.names import NameEmbedder
 from mmcdet.engine.solver import Solver
 from mmcdet.engine.step import accumulate_gradients
@@ -30,6 +31,7 @@ from mmcdet.text.encoders import build_text_encoder
 logger = logging.getLogger(__name__)
 
 FILES_NAMED = 64
+WORKER_GRACE_SECONDS = 25
 
 
 class Diverged(UserError):
@@ -57,6 +59,11 @@ def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
     return steps, math.ceil(cfg.SOLVER.EPOCHS * steps.per_epoch) or cfg.SOLVER.MAX_ITER
 
 
+def _outlive_sigterm(worker: int) -> None:
+    """A scheduler signals every process. A loader worker that died at once would abort the save."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(WORKER_GRACE_SECONDS))
+
+
 class Trainer:
     """`cfg` is one stage's. `start` is the checkpoint to begin from, in place of MODEL.WEIGHTS."""
 
@@ -65,18 +72,21 @@ class Trainer:
         self.data = data
         self.step = 0
         self.steps, self.num_steps = plan_steps(cfg, data)
-        weights = cfg.MODEL.WEIGHTS
-        if start is None and weights and not weights.endswith(".pkl"):
-            start = Checkpoint.read(weights)
+        address = "" if start else cfg.MODEL.WEIGHTS
         with distributed.one_rank_first():  # for downloads
-            self.method = self._build_method(start)
+            imagenet = read_imagenet_weights(address) if address else None
+            if address and imagenet is None:
+                start = Checkpoint.read(address)
+            self.method = self._build_method(start, imagenet)
         distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
         self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
         self.solver = Solver(cfg.SOLVER, self.method, self.num_steps)
         self.embedder = NameEmbedder(self.method.text_encoder)
         self.unreadable: dict[str, set[str]] = {source.name: set() for source in data.sources}
 
-    def _build_method(self, start: Checkpoint | None) -> Method:
+    def _build_method(
+        self, start: Checkpoint | None, imagenet: tuple[dict[str, torch.Tensor], bool] | None
+    ) -> Method:
         cfg = with_overrides(self.cfg, ["MODEL.TIMM.PRETRAINED", False]) if start else self.cfg
         device = distributed.choose_device(cfg.MODEL.DEVICE)
         encoder = build_text_encoder(cfg, device)
@@ -85,8 +95,8 @@ class Trainer:
         if start:
             start.restore_text_encoder(encoder)
             start.restore(detector, start.content["model"])
-        elif cfg.MODEL.WEIGHTS:
-            load_imagenet_weights(detector, cfg.MODEL.WEIGHTS)
+        elif imagenet:
+            load_imagenet_weights(detector, *imagenet)
         names = self.data.class_names or (start.content["vocabulary"]["names"] if start else [])
         detector.to(device).set_vocabulary(names, encoder.constant_names(tuple(names)))
         cache_features_on_disk(detector)
@@ -105,13 +115,14 @@ class Trainer:
         self.step = checkpoint.training["step"]
         self.solver.load_state_dict(checkpoint.training["solver"])
 
-    def remaining_steps(self) -> Iterator[list[Share]]:
+    def remaining_steps(self) -> Generator[list[Share]]:
         yield from torch.utils.data.DataLoader(
             self.steps,
             batch_size=None,
             sampler=range(self.step, self.num_steps),
             num_workers=self.cfg.DATALOADER.NUM_WORKERS,
             collate_fn=list,
+            worker_init_fn=_outlive_sigterm,
         )
 
     def take_step(self, shares: Sequence[Share]) -> dict[str, float]:
@@ -201,9 +212,10 @@ class Trainer:
             "extras": {name: extra.state_dict() for name, extra in self.method.extras.items()},
             "concepts": {"names": concepts.names, "compounds": sorted(concepts.compounds)},
         }
-        write_checkpoint(
-            path, model_content(self.cfg, self.method, self.saw) | {"training": training}
+        student = student_content(
+            self.cfg, self.method.detector, self.saw, self.method.text_encoder
         )
+        write_checkpoint(path, student | {"training": training})
 
 
 def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> dict[str, Any]:
@@ -213,5 +225,5 @@ def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> d
     return {
         "datasets": list(dict.fromkeys(before.get("datasets", []) + datasets)),
         "boxes_of": list(dict.fromkeys(before.get("boxes_of", []) + data.class_names)),
-        "test_names_in_concepts": before.get("test_names_in_concepts", False) or uses_test_names,
+        "test_names_in_concepts": uses_test_names or before.get("test_names_in_concepts", False),
     }

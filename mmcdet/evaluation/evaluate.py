@@ -12,6 +12,7 @@ from detectron2.config import CfgNode
 from mmcdet.data.catalog import DataSpec, check_present
 from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
+from mmcdet.data.sources import leaked_classes
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.errors import UserError
@@ -20,7 +21,7 @@ from mmcdet.evaluation.gallery import Gallery, caption_gallery, detection_galler
 from mmcdet.evaluation.inference import detect_all
 from mmcdet.evaluation.masked_concepts import score_teacher
 from mmcdet.evaluation.protocols import Protocol, choose_protocol
-from mmcdet.evaluation.scoring import score_boxes
+from mmcdet.evaluation.scoring import score_detections
 from mmcdet.files import write_json
 from mmcdet.modeling.mmcdet_method import MMCDet
 
@@ -52,7 +53,14 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
         if distributed.is_main():
             suffix = "_" + re.sub(r"\W", "_", spec.name) if len(box_specs) > 1 else ""
             write_predictions(folder / f"predictions{suffix}.json", detections, dataset)
-            _add_boxes(evaluation, dataset, detections, protocol, _origin(model, dataset, protocol))
+            _add_scores(
+                evaluation,
+                dataset,
+                detections,
+                protocol,
+                model.cfg.MODEL.MASK_ON,
+                _origin(model, dataset, protocol),
+            )
     for spec in specs:
         if spec.captions and model.method:
             if isinstance(model.method, MMCDet) and model.method.has_teacher:
@@ -72,14 +80,15 @@ def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path)
     dataset, evaluation = load_test_boxes(spec), Evaluation()
     protocol = choose_protocol(cfg, spec, dataset)
     detections = protocol.cap(read_predictions(path, dataset))
-    _add_boxes(evaluation, dataset, detections, protocol, {"predictions": str(path)})
+    has_masks = len(detections) > 0 and all(detections.masks)
+    _add_scores(evaluation, dataset, detections, protocol, has_masks, {"predictions": str(path)})
     write_json(folder / "results.json", evaluation.results, indent=1)
     return evaluation
 
 
 def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[str, Any]:
     cfg = model.cfg
-    leaked = [name for name in dataset.novel if name in model.saw["boxes_of"]]
+    leaked = leaked_classes(model.saw["boxes_of"], dataset)
     if leaked:
         logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
     return {
@@ -94,11 +103,12 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
     }
 
 
-def _add_boxes(
+def _add_scores(
     evaluation: Evaluation,
     dataset: Dataset,
     detections: Detections,
     protocol: Protocol,
+    has_masks: bool,
     origin: dict[str, Any],
 ) -> None:
     facts = {
@@ -108,11 +118,13 @@ def _add_boxes(
         "classes": len(dataset.categories),
         "novel_classes": list(dataset.novel),
     }
-    result: dict[str, Any] = score_boxes(dataset, detections, protocol.is_federated)
+    result = score_detections(dataset, detections, protocol.family, has_masks and dataset.has_masks)
     result["protocol"] = facts | origin
     evaluation.results[dataset.name] = result
     evaluation.galleries.append(detection_gallery(dataset, detections))
-    _log(dataset.name, {key: result["bbox"][key] for key in HEADLINE if key in result["bbox"]})
+    for kind, suffix in (("bbox", ""), ("segm", " (masks)")):
+        if kind in result:
+            _log(dataset.name + suffix, {key: result[kind].get(key) for key in HEADLINE})
 
 
 def _log(name: str, scores: dict[str, float | None]) -> None:

@@ -54,7 +54,7 @@ def detect_all(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> Det
     def found() -> Iterator[Detections]:
         for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
             instances = model.detector.detect(
-                samples, vectors, protocol.per_pass, protocol.classes_per_pass
+                samples, vectors, protocol.per_pass, protocol.classes_per_pass, dataset.has_masks
             )
             yield from map(Detections.from_instances, indices, instances)
 

@@ -1,4 +1,4 @@
-"""Which detections count: COCO's caps, LVIS's, and Fixed AP's (Dave et al. 2021)."""
+"""Which detections count: the caps of COCO, LVIS, Fixed AP (Dave et al. 2021) and Open Images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from mmcdet.data.catalog import DataSpec
+from mmcdet.data.datasets import is_openimages
 from mmcdet.data.records import Dataset
 from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import Detections
 
-LVIS_DETECTIONS = 300
+LVIS_DETECTIONS = OPENIMAGES_DETECTIONS = 300
 ROWS_BETWEEN_CAPS = 10_000_000
 FIXED_AP_CLASSES_PER_PASS = 40  # as GLIP asks for them
 
@@ -19,7 +20,7 @@ FIXED_AP_CLASSES_PER_PASS = 40  # as GLIP asks for them
 @dataclass(frozen=True)
 class Protocol:
     metric: str
-    is_federated: bool
+    family: str  # coco, lvis or openimages
     per_pass: int  # detections that a model gives for an image and one group of classes
     classes_per_pass: int | None = None
     per_image: int | None = None
@@ -50,17 +51,27 @@ class Protocol:
 
 
 def choose_protocol(cfg: CfgNode, spec: DataSpec, dataset: Dataset) -> Protocol:
-    is_lvis = "absent" in dataset.records[0]
-    name = spec.protocol or ("lvis" if is_lvis else "coco")
+    own = (
+        "openimages"
+        if is_openimages(spec)
+        else "lvis"
+        if "verified" in dataset.records[0]
+        else "coco"
+    )
+    name = spec.protocol or own
+    if name != "coco" and not name.startswith(own):
+        raise UserError(f"{spec.boxes} lacks what the protocol {name} needs. Use {own}.")
+    if name == "openimages":
+        return Protocol(
+            "Open Images AP50", name, OPENIMAGES_DETECTIONS, None, OPENIMAGES_DETECTIONS
+        )
     if name == "coco":
-        return Protocol("COCO AP", False, cfg.TEST.DETECTIONS_PER_IMAGE)
-    if not is_lvis:
-        raise UserError(f"{spec.boxes} has no neg_category_ids, which {name} needs. Use coco.")
+        return Protocol("COCO AP", "coco", cfg.TEST.DETECTIONS_PER_IMAGE)
     if name == "lvis":
-        return Protocol("LVIS AP", True, LVIS_DETECTIONS, per_image=LVIS_DETECTIONS)
+        return Protocol("LVIS AP", "lvis", LVIS_DETECTIONS, per_image=LVIS_DETECTIONS)
     per_class = cfg.TEST.DETECTIONS_PER_CLASS
     return Protocol(
-        "LVIS Fixed AP", True, LVIS_DETECTIONS, FIXED_AP_CLASSES_PER_PASS, None, per_class
+        "LVIS Fixed AP", "lvis", LVIS_DETECTIONS, FIXED_AP_CLASSES_PER_PASS, None, per_class
     )
 
 

@@ -1,4 +1,4 @@
-"""Box AP as COCO and LVIS define it, and its splits by kind of class. Scores are percentages.
+"""AP as COCO, LVIS and Open Images define it, and its splits by kind of class. In percent.
 
 Shapes: T IoU thresholds from 0.5 to 0.95, K classes, A area ranges (all, small, medium, large).
 """
@@ -11,66 +11,91 @@ import numpy as np
 
 from mmcdet.data.records import Dataset, Record
 from mmcdet.evaluation.detections import Detections
+from mmcdet.evaluation.openimages import openimages_ap50
 
 COCO_DETECTIONS = 100  # per image and class, as pycocotools counts them
 
 
-def score_boxes(
-    dataset: Dataset, detections: Detections, is_federated: bool = False
+def score_detections(
+    dataset: Dataset, detections: Detections, family: str = "coco", with_masks: bool = False
 ) -> dict[str, Any]:
-    """`bbox` and `per_class` of results.json. A mean over no class with a true box is None."""
-    by_area = _average_precision(dataset, detections, is_federated)
+    """`bbox`, `segm` and `per_class` of results.json. A mean over no true box is None."""
+    if family != "coco":
+        detections = _verified(dataset, detections)
+    if family == "openimages":
+        ap50 = openimages_ap50(dataset, detections)
+        per_class = {
+            name: {"AP50": _mean(ap50[k : k + 1])} for k, name in enumerate(dataset.class_names)
+        }
+        return {"bbox": {"AP50": _mean(ap50)}, "per_class": per_class}
+    results: dict[str, Any] = {}
+    per_class = {name: {} for name in dataset.class_names}
+    for kind in ["bbox", "segm"] if with_masks else ["bbox"]:
+        scorer = matcher(dataset, detections, kind, is_lvis=family == "lvis")
+        scorer.evaluate()
+        scorer.accumulate()
+        assert scorer.eval is not None
+        ap = np.asarray(scorer.eval["precision"])[..., 0].mean(axis=1)  # (T, K, A)
+        results[kind] = _summary(dataset, ap, family)
+        prefix = "mask-" if kind == "segm" else ""
+        for k, scores in enumerate(per_class.values()):
+            scores |= {f"{prefix}AP": _mean(ap[:, k, 0]), f"{prefix}AP50": _mean(ap[:1, k, 0])}
+    return results | {"per_class": per_class}
+
+
+def _summary(dataset: Dataset, by_area: np.ndarray, family: str) -> dict[str, float | None]:
     ap = by_area[..., 0]
     scores = {"AP": _mean(ap), "AP50": _mean(ap[0]), "AP75": _mean(ap[5])}
     scores |= {f"AP{size}": _mean(by_area[..., area]) for area, size in enumerate("sml", start=1)}
-    if is_federated:
+    if family == "lvis":
         frequencies = np.array([category.get("frequency", "") for category in dataset.categories])
         scores |= {f"AP{kind}": _mean(ap[:, frequencies == kind]) for kind in "rcf"}
     if dataset.novel:
         is_novel = np.isin(dataset.class_names, dataset.novel)
         for group, members in (("novel", is_novel), ("base", ~is_novel)):
             scores |= {f"AP50-{group}": _mean(ap[0, members]), f"AP-{group}": _mean(ap[:, members])}
-    per_class = {
-        name: {"AP": _mean(ap[:, k]), "AP50": _mean(ap[:1, k])}
-        for k, name in enumerate(dataset.class_names)
-    }
-    return {"bbox": scores, "per_class": per_class}
+    return scores
 
 
 def _mean(ap: np.ndarray) -> float | None:
     return 100 * float(ap[ap >= 0].mean()) if (ap >= 0).any() else None
 
 
-def _average_precision(dataset: Dataset, detections: Detections, is_federated: bool) -> np.ndarray:
-    """(T, K, A), and -1 where there is no true box."""
+def _verified(dataset: Dataset, detections: Detections) -> Detections:
+    """A class is ignored in the images where nobody looked for it."""
+    label_of = {name: label for label, name in enumerate(dataset.class_names)}
+    is_verified = np.zeros((len(dataset.records), len(label_of)), bool)
+    for row, record in zip(is_verified, dataset.records, strict=True):
+        names = [*record["verified"], *(box["name"] for box in record["objects"])]
+        row[[label_of[name] for name in names if name in label_of]] = True
+    return detections[is_verified[detections.images, detections.classes]]
+
+
+def matcher(
+    dataset: Dataset, detections: Detections, kind: str = "bbox", is_lvis: bool = False
+) -> hotcoco.COCOeval:
+    """Ready to evaluate. Its image and category ids count from 1."""
     records = list(dataset.records)
     image_ids = _ordered_ids(records)
-    truth = _ground_truth(dataset, records, image_ids)
-    if is_federated:
-        detections = _verified(dataset, records, detections)
+    truth = _ground_truth(dataset, records, image_ids, with_masks=kind == "segm")
+    masks = list(detections.masks) if kind == "segm" else None
+    areas = detections.boxes[:, 2].astype(float) * detections.boxes[:, 3]
+    if masks:
+        areas = np.asarray(hotcoco.mask.area(masks), float)
+    if is_lvis:  # `lvis` never sees a detection of no area
+        detections, areas = detections[areas > 0], areas[areas > 0]
+        masks = masks and list(detections.masks)
     rows = np.column_stack(
         [image_ids[detections.images], detections.boxes, detections.scores, detections.classes + 1]
     )
-    found = truth.load_res(rows.astype(np.float64))
-    if is_federated:  # the protocol's caps have been applied
+    found = truth.load_res(rows.astype(np.float64), segmentation=masks or None)
+    if masks:
+        found.update_anns(ids=np.arange(1, len(rows) + 1), area=areas)
+    if is_lvis:  # the protocol's own caps have been applied
         found = found.cap_detections_per_image(None)
-    scorer = hotcoco.COCOeval(truth, found, "bbox", lvis_style=is_federated)
-    scorer.params.max_dets = [max(len(rows), 1) if is_federated else COCO_DETECTIONS]
-    scorer.evaluate()
-    scorer.accumulate()
-    assert scorer.eval is not None
-    return np.asarray(scorer.eval["precision"])[..., 0].mean(axis=1)
-
-
-def _verified(dataset: Dataset, records: Sequence[Record], detections: Detections) -> Detections:
-    """LVIS ignores a class where nobody looked for it. That is most rows, so they go early."""
-    label_of = {name: label for label, name in enumerate(dataset.class_names)}
-    is_verified = np.zeros((len(records), len(label_of)), bool)
-    for row, record in zip(is_verified, records, strict=True):
-        names = [*record["absent"], *(box["name"] for box in record["objects"])]
-        row[[label_of[name] for name in names if name in label_of]] = True
-    detections = detections[is_verified[detections.images, detections.classes]]
-    return detections[detections.boxes[:, 2] * detections.boxes[:, 3] > 0]  # as `lvis` does
+    scorer = hotcoco.COCOeval(truth, found, kind, lvis_style=is_lvis)
+    scorer.params.max_dets = [max(len(rows), 1) if is_lvis else COCO_DETECTIONS]
+    return scorer
 
 
 def _ordered_ids(records: Sequence[Record]) -> np.ndarray:
@@ -80,7 +105,7 @@ def _ordered_ids(records: Sequence[Record]) -> np.ndarray:
 
 
 def _ground_truth(
-    dataset: Dataset, records: Sequence[Record], image_ids: np.ndarray
+    dataset: Dataset, records: Sequence[Record], image_ids: np.ndarray, with_masks: bool
 ) -> hotcoco.COCO:
     category_ids = {name: index + 1 for index, name in enumerate(dataset.class_names)}
     objects = [box for record in records for box in record["objects"]]
@@ -89,13 +114,12 @@ def _ground_truth(
         return [category_ids[name] for name in names if name in category_ids]
 
     images = [
-        {
-            "id": image_id,
-            "height": 0,
-            "width": 0,
-            "neg_category_ids": ids_of(record.get("absent", [])),
-            "not_exhaustive_category_ids": ids_of(record.get("partial", [])),
-        }
+        dict(
+            zip(("height", "width"), record.get("size", (0, 0)), strict=True),
+            id=image_id,
+            neg_category_ids=ids_of(record.get("verified", [])),
+            not_exhaustive_category_ids=ids_of(record.get("partial", [])),
+        )
         for image_id, record in zip(image_ids.tolist(), records, strict=True)
     ]
     return hotcoco.COCO.from_arrays(
@@ -106,4 +130,5 @@ def _ground_truth(
         np.array([box["bbox"] for box in objects]),
         area=[box["area"] for box in objects],
         iscrowd=[box["crowd"] for box in objects],
+        segmentation=[box["mask"] for box in objects] if with_masks else None,
     )

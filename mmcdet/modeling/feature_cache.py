@@ -16,13 +16,13 @@ Features = dict[str, torch.Tensor]  # name -> (B, C, H, W)
 class FeatureCache(nn.Module):
     """Gives the same numbers on a hit and on a miss: one image at a time, rounded to float16.
 
-    Only a training run sets `use_disk`, so a finished model keeps no trace of what it is shown.
+    Only a training run turns the disk on, so a finished model keeps no trace of what it is shown.
     """
 
     def __init__(self, limit_gb: float, outputs: list[str]) -> None:
         super().__init__()
         self.outputs = outputs
-        self.use_disk = False
+        self.reads_disk = self.writes_disk = False
         self._limit_bytes = limit_gb * 2**30
         self._folder: Path | None = None
         self._used_bytes = 0
@@ -43,13 +43,13 @@ class FeatureCache(nn.Module):
         self, image: torch.Tensor, compute: Callable[[torch.Tensor], Features], network: nn.Module
     ) -> Features:
         """name -> (H, W, C) float16"""
-        path = self._path_of(image, network) if self.use_disk else None
+        path = self._path_of(image, network) if self.reads_disk else None
         if path is not None and path.is_file():
             return safetensors.torch.load_file(path)
         with torch.autocast(image.device.type, enabled=False):
             computed = compute(image[None].contiguous(memory_format=torch.channels_last))
         maps = {name: x[0].permute(1, 2, 0).half().contiguous() for name, x in computed.items()}
-        if path is not None and self._used_bytes < self._limit_bytes:
+        if path is not None and self.writes_disk and self._used_bytes < self._limit_bytes:
             with replacing(path) as scratch:
                 safetensors.torch.save_file(maps, scratch)
             self._used_bytes += path.stat().st_size
@@ -67,7 +67,7 @@ class FeatureCache(nn.Module):
         return self._folder / name
 
 
-def cache_features_on_disk(model: nn.Module) -> None:
+def cache_features_on_disk(model: nn.Module, write: bool = True) -> None:
     for module in model.modules():
         if isinstance(module, FeatureCache):
-            module.use_disk = True
+            module.reads_disk, module.writes_disk = True, write

@@ -1,0 +1,70 @@
+"""Looking a data set's pictures and boxes over before a run."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm import tqdm
+
+from mmcdet.data.images import UnreadableImage
+from mmcdet.data.records import Dataset, Record
+from mmcdet.data.samples import picture_bytes, picture_name, read_record_image
+
+MOST_DECODED = 20_000  # of a larger data set, so many pictures are decoded, evenly spaced
+EDGE_TOLERANCE = 2  # pixels
+
+
+@dataclass
+class Audit:
+    counts: Counter[str] = field(default_factory=Counter)
+    unreadable: list[str] = field(default_factory=list)
+    bad_boxes: list[str] = field(default_factory=list)
+
+
+def audit_pictures(dataset: Dataset) -> Audit:
+    audit, size = Audit(), len(dataset.records)
+    for record in dataset.records:
+        objects, name = record.get("objects", []), picture_name(dataset, record)
+        audit.counts.update(images=1, boxes=len(objects), captions=len(record.get("captions", [])))
+        height, width = record.get("size", (np.inf, np.inf))
+        for x, y, w, h in (box["bbox"] for box in objects):
+            if min(w, h) <= 0 or max(-x, -y, x + w - width, y + h - height) > EDGE_TOLERANCE:
+                audit.bad_boxes.append(f"{name}: {[x, y, w, h]}")
+
+    def fault_of(index: int) -> str:
+        try:
+            read_record_image(dataset, dataset.records[index])
+        except UnreadableImage as error:
+            return str(error)
+        return ""
+
+    indices = np.linspace(0, size - 1, min(size, MOST_DECODED)).astype(int).tolist()
+    with ThreadPoolExecutor() as pool:
+        faults = tqdm(pool.map(fault_of, indices), dataset.name, len(indices), False, disable=None)
+        audit.unreadable = list(filter(None, faults))
+    audit.counts.update({"classes": len(dataset.categories), "pictures decoded": len(indices)})
+    return audit
+
+
+def shared_pictures(test: Dataset, training: Dataset) -> list[str]:
+    """The test pictures whose very bytes are also trained on, under any name."""
+    by_length: dict[int, list[Record]] = {}
+    for record in test.records:
+        by_length.setdefault(_length(test, record), []).append(record)
+    by_length.pop(0, None)
+    return sorted(
+        {
+            picture_name(test, twin)
+            for record in training.records
+            for twin in by_length.get(_length(training, record), ())
+            if picture_bytes(test, twin) == picture_bytes(training, record)
+        }
+    )
+
+
+def _length(dataset: Dataset, record: Record) -> int:
+    try:
+        return record["span"][1] if "span" in record else dataset.path_of(record).stat().st_size
+    except OSError:
+        return 0

@@ -1,0 +1,109 @@
+"""Open Images' CSV files and class hierarchy, expanded as its challenge scores them."""
+
+import csv
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mmcdet.data.catalog import DataSpec
+from mmcdet.data.coco import expecting
+from mmcdet.data.images import upright_size
+from mmcdet.data.records import Annotation, Category, Record
+from mmcdet.errors import UserError
+from mmcdet.files import read_json, text_lines
+from mmcdet.text.names import normalize_name
+
+Relatives = dict[str, set[str]]  # by class name; each set holds the class itself too
+
+
+def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
+    """Boxes and positive labels also count for a class's ancestors; negative, for its descendants.
+
+    The files give boxes as fractions. Without an image folder they stay so: each image is 1 x 1.
+    """
+    if not (spec.labels and spec.class_names):
+        raise UserError(f"The Open Images set {spec.name} needs `labels` and `class_names` files.")
+    labels = _class_names(Path(spec.class_names))
+    categories = [Category(id=row, name=name) for row, name in enumerate(labels.values(), start=1)]
+    ancestors, descendants = _relatives(spec.hierarchy, labels)
+    by_spelling = {normalize_name(name): name for name in labels.values()}
+    records: dict[str, Record] = {}
+
+    def rows_of(file: str) -> Iterator[tuple[Record, str, dict[str, str]]]:
+        for row in csv.DictReader(_lines(Path(file))):
+            label, image = row["LabelName"], row["ImageID"]
+            name = labels.get(label) or by_spelling.get(normalize_name(label))
+            if name is None:
+                raise UserError(f"{file} has the class {label}, which {spec.class_names} lacks.")
+            if image not in records:
+                picture = f"{image}.jpg"
+                size = upright_size(Path(spec.images) / picture) if spec.images else [1, 1]
+                records[image] = Record(id=image, file=picture, size=size, objects=[], verified=[])
+            yield records[image], name, row
+
+    with expecting(Path(spec.boxes), "Open Images boxes"):
+        for record, name, row in rows_of(spec.boxes):
+            height, width = record["size"]
+            left, right = (width * float(row[key]) for key in ("XMin", "XMax"))
+            top, bottom = (height * float(row[key]) for key in ("YMin", "YMax"))
+            box, is_group = [left, top, right - left, bottom - top], float(row["IsGroupOf"]) == 1
+            record["objects"] += [
+                Annotation(name=kind, bbox=box, area=box[2] * box[3], crowd=is_group)
+                for kind in sorted(ancestors[name])
+            ]
+    with expecting(Path(spec.labels), "Open Images labels"):
+        for record, name, row in rows_of(spec.labels):
+            relatives = ancestors if float(row["Confidence"]) else descendants
+            record["verified"] = sorted({*record["verified"], *relatives[name]})
+    return list(records.values()), categories
+
+
+def _lines(path: Path) -> Iterator[str]:
+    return (line for line in text_lines(path) if line.strip(", \r\n"))
+
+
+def _class_names(path: Path) -> dict[str, str]:
+    """By Freebase id, in the file's order. The official file has no header, and some copies do."""
+    with expecting(path, "Open Images class list"):
+        rows = [(label, name) for label, name, *_ in csv.reader(_lines(path))]
+    names = dict(rows[1:] if rows and not rows[0][0].startswith("/") else rows)
+    if len(set(names.values())) < len(names):
+        raise UserError(f"{path} gives two classes one name. Rename one of them.")
+    return names
+
+
+def _relatives(hierarchy: str, labels: dict[str, str]) -> tuple[Relatives, Relatives]:
+    """Ancestors and descendants. A class may have several parents, and a `Part` is no kind."""
+    children: dict[str, set[str]] = {}
+
+    def collect(node: dict[str, Any]) -> None:
+        below = node.get("Subcategory", [])
+        children.setdefault(node["LabelName"], set()).update(child["LabelName"] for child in below)
+        for child in [*below, *node.get("Part", [])]:
+            collect(child)
+
+    if hierarchy:
+        with expecting(Path(hierarchy), "Open Images hierarchy"):
+            collect(read_json(Path(hierarchy)))
+    descendants = {
+        name: {
+            labels[kind]
+            for kind in _reachable(label, lambda key: children.get(key, set()))
+            if kind in labels
+        }
+        for label, name in labels.items()
+    }
+    ancestors = {
+        name: {other for other, below in descendants.items() if name in below}
+        for name in descendants
+    }
+    return ancestors, descendants
+
+
+def _reachable(start: str, neighbours: Callable[[str], set[str]]) -> set[str]:
+    seen, waiting = {start}, [start]
+    while waiting:
+        new = neighbours(waiting.pop()) - seen
+        seen |= new
+        waiting += new
+    return seen

@@ -1,0 +1,68 @@
+"""How much of a COCO AP50 is owed to the choice of test images.
+
+Shapes: S resamplings, I images, K classes, N detections of a class.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from mmcdet.data.records import Dataset
+from mmcdet.evaluation.detections import Detections
+from mmcdet.evaluation.scoring import matcher
+
+RESAMPLINGS = 1000
+RECALLS = np.linspace(0, 1, 101)
+
+
+def resampling_weights(num_images: int, count: int = RESAMPLINGS) -> np.ndarray:
+    """(S, I): how often each image is drawn. Always the same, so that two models are paired."""
+    return np.random.default_rng(0).multinomial(num_images, [1 / num_images] * num_images, count)
+
+
+def resampled_ap50(
+    dataset: Dataset, detections: Detections, weights: np.ndarray, kind: str = "bbox"
+) -> dict[str, np.ndarray]:
+    """AP50, AP50-novel and AP50-base, each (S,). `weights` has images in the order of their ids."""
+    scorer = matcher(dataset, detections, kind)
+    scorer.params.iou_thrs = [0.5]
+    scorer.params.area_rng, scorer.params.area_rng_lbl = [[0, 1e10]], ["all"]
+    scorer.evaluate()
+    by_class = defaultdict(list)
+    for entry in filter(None, scorer.eval_imgs):
+        by_class[entry["category_id"] - 1].append(entry)
+    ap = np.full((len(weights), len(dataset.categories)), np.nan)
+    for label, entries in by_class.items():
+        ap[:, label] = 100 * _class_ap50(sorted(entries, key=lambda e: e["image_id"]), weights)
+    is_novel = np.isin(dataset.class_names, dataset.novel)
+    groups = {"AP50": is_novel | True, "AP50-novel": is_novel, "AP50-base": ~is_novel}
+    return {
+        name: np.nanmean(ap[:, members], axis=1)
+        for name, members in groups.items()
+        if members.any()
+    }
+
+
+def _class_ap50(entries: list[dict[str, Any]], weights: np.ndarray) -> np.ndarray:
+    """(S,), and NaN where a resampling has no true box."""
+    images = np.array([entry["image_id"] - 1 for entry in entries])
+    totals = weights[:, images] @ [len(e["gtIgnore"]) - np.sum(e["gtIgnore"]) for e in entries]
+    scores, matches, ignored = (
+        np.concatenate([np.ravel(entry[key]) for entry in entries])
+        for key in ("dtScores", "dtMatches", "dtIgnore")
+    )
+    order = np.argsort(-scores, kind="stable")
+    order = order[ignored[order] == 0]
+    owners = np.repeat(images, [len(entry["dtScores"]) for entry in entries])[order]
+    is_true, drawn = matches[order] > 0, weights.astype(np.float32)[:, owners]  # (N,), (S, N)
+    # Precision peaks only at true detections, so only those columns are kept.
+    hits, seen = drawn[:, is_true].cumsum(axis=1).astype(float), drawn.cumsum(axis=1)[:, is_true]
+    envelope = np.maximum.accumulate((hits / seen.clip(min=1))[:, ::-1], axis=1)[:, ::-1]
+    envelope = np.pad(envelope, ((0, 0), (0, 1)))
+    return np.array(
+        [
+            row[np.searchsorted(own / total, RECALLS)].mean() if total else np.nan
+            for row, own, total in zip(envelope, hits, totals, strict=True)
+        ]
+    )

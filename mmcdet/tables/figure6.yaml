@@ -1,0 +1,13 @@
+title: Regions kept per concept, OV-COCO AP50
+benchmark: ovcoco
+note: The paper only plots these. K = 10 is its default, and K = 128 keeps every region.
+columns:
+  Novel: {score: bbox/AP50-novel}
+  All: {score: bbox/AP50}
+rows:
+  K = 2: {set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 2}}
+  K = 5: {set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 5}}
+  K = 10: {paper: [33.5, 47.5], set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 10}}
+  K = 20: {set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 20}}
+  K = 50: {set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 50}}
+  K = 128: {set: {MMCDET.TEACHER.REGIONS_PER_CONCEPT: 128}}

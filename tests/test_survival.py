@@ -1,0 +1,236 @@
+"""Real processes that are killed or fail, and data with faults in it."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from mmcdet.cli import main
+from mmcdet.data.images import UnreadableImage, read_image
+from mmcdet.engine.progress import read_metrics
+
+# Kills itself halfway through writing its n-th checkpoint.
+DIES_IN_A_SAVE = """
+import os, sys, torch
+from mmcdet.cli import main
+saves, save = [], torch.save
+def fatal_save(content, file):
+    save(content, file)
+    saves.append(None)
+    if len(saves) == int(sys.argv[1]):
+        file.truncate(file.tell() // 2)
+        os.kill(os.getpid(), 9)
+torch.save = fatal_save
+main(sys.argv[2:])
+"""
+
+
+def command(config, folder, *arguments):
+    return ["train", "--config-file", config, "--output", str(folder), *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    process = subprocess.Popen(
+        [sys.executable, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_for(process, text):
+    seen = []
+    for line in process.stdout:
+        if text in line:
+            return
+        seen.append(line)
+    pytest.fail("".join(seen))
+
+
+def final_weights(folder):
+    content = torch.load(Path(folder) / "model_final.pth")
+    return content["model"], content["text_encoder"]["weights"] or {}
+
+
+@pytest.mark.parametrize("name", ["mmcdet/ovcoco_r50_c4.yaml", "aligndet/swin_t.yaml"])
+def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_config_file, tmp_path):
+    steps = 4 if name.startswith("mmcdet") else 12
+    config = tiny_config_file(name, SOLVER__MAX_ITER=steps, DATALOADER__NUM_WORKERS=1)
+    main(command(config, tmp_path / "unbroken"))
+    resume = command(config, tmp_path / "broken", "--resume")
+    with running("-c", DIES_IN_A_SAVE, "2", *resume) as process:
+        assert process.wait(120) == -signal.SIGKILL
+    assert list(tmp_path.glob("broken/*/*.partial"))
+    with running("-m", "mmcdet", *resume) as process:
+        wait_for(process, "step 4/")  # with three stages, this kill falls between the first two
+    main(resume)
+    assert_close(
+        final_weights(tmp_path / "broken"), final_weights(tmp_path / "unbroken"), atol=0, rtol=0
+    )
+    assert [row["iteration"] for row in read_metrics(tmp_path / "broken")] == list(range(12))
+    assert not list(tmp_path.glob("broken/*/*.partial"))
+
+
+def test_sigterm_to_every_process_saves_and_a_live_run_is_locked(tiny_config_file, tmp_path):
+    config = tiny_config_file(
+        SOLVER__MAX_ITER=9999, SOLVER__CHECKPOINT_PERIOD=9999, DATALOADER__NUM_WORKERS=1
+    )
+    with running("-m", "mmcdet", *command(config, tmp_path)) as process:
+        wait_for(process, "step 2/")
+        with pytest.raises(SystemExit, match="Another run is training"):
+            main(command(config, tmp_path, "--overwrite"))
+        os.killpg(process.pid, signal.SIGTERM)
+        output = process.communicate(timeout=60)[0]
+    step = torch.load(tmp_path / "boxes/last.pth")["training"]["step"]
+    assert f"saved after step {step}." in output
+    assert "Traceback" not in output
+
+
+def test_a_late_step_reads_only_its_own_images(tiny_trainer, monkeypatch):
+    trainer, opened = tiny_trainer(SOLVER__MAX_ITER=90_000), []
+    monkeypatch.setattr(
+        "mmcdet.data.samples.read_image", lambda *given: opened.append(given) or read_image(*given)
+    )
+    trainer.step = 80_000
+    next(trainer.remaining_steps())
+    assert len(opened) == 3 + 5
+
+
+@pytest.fixture
+def own_scenes(scene_folder, tiny_config_file, tmp_path):
+    """A copy of the scenes that a test may spoil, and a function that gives a config for it."""
+    folder = shutil.copytree(scene_folder, tmp_path / "scenes")
+
+    def config(**changes):
+        path = Path(tiny_config_file(**changes))
+        path.write_text(path.read_text().replace(str(scene_folder), str(folder)))
+        return str(path)
+
+    return folder, config
+
+
+def test_two_ranks_with_nothing_for_one_of_them_score_as_one_does(own_scenes, tmp_path):
+    """Nearly every image lacks boxes, and the test set is a single batch."""
+    folder, config = own_scenes
+    file = folder / "annotations/instances_boxes.json"
+    content = json.loads(file.read_text())
+    file.write_text(json.dumps(content | {"annotations": content["annotations"][:1]}))
+    config = config(
+        DATALOADER__FILTER_EMPTY_ANNOTATIONS=False, TEST__IMS_PER_BATCH=5, SOLVER__MAX_ITER=2
+    )
+    with running("-m", "mmcdet", *command(config, tmp_path / "run", "--num-gpus", 2)) as process:
+        output = process.communicate(timeout=240)[0]
+        assert process.returncode == 0, output
+    main(command(config, tmp_path / "run", "--eval-only"))
+    together, alone = (
+        json.loads((tmp_path / "run" / part / "predictions.json").read_text())
+        for part in ("stage2", "eval")
+    )
+    assert [row["image_id"] for row in together] == [row["image_id"] for row in alone]
+    assert {row["image_id"] for row in alone} == {1, 2, 3, 4, 5}
+
+
+def test_when_one_machine_dies_the_other_exits(tiny_config_file, tmp_path):
+    config, meeting = tiny_config_file(SOLVER__MAX_ITER=9999), (tmp_path / "meeting").as_uri()
+    machine = [
+        "-m",
+        "mmcdet",
+        *command(config, tmp_path / "run", "--num-machines", 2, "--dist-url", meeting),
+    ]
+    with (
+        running(*machine, "--machine-rank", "0") as first,
+        running(*machine, "--machine-rank", "1") as second,
+    ):
+        wait_for(first, "step 2/")
+        os.killpg(second.pid, signal.SIGKILL)
+        output = first.communicate(timeout=120)[0]
+        assert first.returncode != 0, output
+
+
+def test_unreadable_images_are_replaced_in_training_up_to_a_share(own_scenes, tmp_path, capsys):
+    folder, config = own_scenes
+    (folder / "boxes/0001.png").unlink()
+    (folder / "boxes/0002.png").write_bytes((folder / "boxes/0002.png").read_bytes()[:300])
+    arguments = ["STAGES", "[boxes]", "SOLVER.MAX_ITER", 5]
+    with pytest.raises(SystemExit, match="2 of the 14 images with boxes are unreadable"):
+        main(command(config(), tmp_path / "strict", *arguments))
+    main(command(config(DATALOADER__MAX_UNREADABLE_SHARE=0.1), tmp_path / "run", *arguments))
+    log = (tmp_path / "run/log.txt").read_text()
+    assert all(text in log for text in ("0001.png", "0002.png", "2 unreadable images"))
+
+    (folder / "val/0003.png").unlink()
+    with pytest.raises(SystemExit, match=r"0003\.png cannot be read"):
+        main(command(config(DATALOADER__NUM_WORKERS=1), tmp_path / "run", "--eval-only"))
+
+
+def test_an_oversized_image_is_refused_from_its_header(tmp_path):
+    Image.new("1", (14_000, 14_000)).save(tmp_path / "huge.png")
+    with pytest.raises(UnreadableImage, match="exceeds limit"):
+        read_image(tmp_path / "huge.png", "huge.png")
+
+
+def test_odd_captions_train_and_stay_text_in_the_report(own_scenes, tmp_path):
+    folder, config = own_scenes
+    odd = ["", "🐕 ☕", "一只猫 über", "a star " * 150, '<script>alert("a star")</script> & a ring']
+    for split in ("captions", "val"):
+        file = folder / f"annotations/captions_{split}.json"
+        content = json.loads(file.read_text())
+        for entry, caption in zip(content["annotations"], odd, strict=False):
+            entry["caption"] = caption
+        file.write_text(json.dumps(content))
+    file = folder / "annotations/instances_val.json"
+    file.write_text(file.read_text().replace('"circle"', '"<img src=x>"'))
+    main(command(config(), tmp_path / "run"))
+    report = (tmp_path / "run/report.html").read_text()
+    assert "&lt;script&gt;" in report and "&lt;img src=x&gt;" in report
+    assert "<script" not in report and "<img" not in report
+
+
+def test_check_passes_clean_data_and_writes_no_run(own_scenes, tmp_path, capsys):
+    main(["check", *command(own_scenes[1](), tmp_path / "run")[1:]])
+    output = capsys.readouterr().out
+    assert "demo_boxes (boxes): 14 images" in output
+    assert "Training should take" in output
+    stars = (own_scenes[0] / "annotations/captions_captions.json").read_text().count("star")
+    assert ["star", "(novel)", "0", str(stars)] in [line.split() for line in output.splitlines()]
+    assert not (tmp_path / "run").exists()
+
+
+def test_check_finds_leaks_and_faults_and_training_refuses_novel_boxes(
+    own_scenes, tmp_path, capsys
+):
+    folder, config = own_scenes
+    shutil.copy(folder / "val/0002.png", folder / "captions/0007.png")
+    (folder / "val/0004.png").write_bytes(b"")
+    file = folder / "annotations/instances_boxes.json"
+    content = json.loads(file.read_text().replace('"circle"', '"Stars"'))
+    content["annotations"][0]["bbox"] = [120, 0, 50, 50]
+    file.write_text(json.dumps(content))
+    with pytest.raises(SystemExit) as caught:
+        main(["check", *command(config(), tmp_path / "run")[1:]])
+    for fault in (
+        "1 unreadable",
+        "with training boxes: star",
+        "of demo_val are also in demo_captions",
+    ):
+        assert fault in str(caught.value)
+    assert "0001.png: [120.0, 0.0, 50.0, 50.0]" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="scores star as novel"):
+        main(command(config(), tmp_path / "run"))
