@@ -142,7 +142,8 @@ def test_the_real_sample(shared, tmp_path):
     rows = []
     for box in csv.DictReader(files["boxes"].read_text().splitlines()):
         left, right, top, bottom = (float(box[key]) for key in ("XMin", "XMax", "YMin", "YMax"))
-        label = names.index(box["LabelName"].replace(" ", "_"))
+        names += {box["LabelName"]} - set(names)  # such as "cup", which Open Images lacks
+        label = names.index(box["LabelName"])
         rows.append(
             {
                 "image_id": box["ImageID"],

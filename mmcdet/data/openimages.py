@@ -21,10 +21,9 @@ def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
 
     The files give boxes as fractions. Without an image folder they stay so: each image is 1 x 1.
     """
-    if not (spec.labels and spec.class_names):
-        raise UserError(f"The Open Images set {spec.name} needs `labels` and `class_names` files.")
-    labels = _class_names(Path(spec.class_names))
-    categories = [Category(id=row, name=name) for row, name in enumerate(labels.values(), start=1)]
+    if not spec.labels:
+        raise UserError(f"The Open Images set {spec.name} needs `labels`, its image-level labels.")
+    labels = _class_names(Path(spec.class_names)) if spec.class_names else {}
     ancestors, descendants = _relatives(spec.hierarchy, labels)
     by_spelling = {normalize_name(name): name for name in labels.values()}
     records: dict[str, Record] = {}
@@ -33,8 +32,11 @@ def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
         for row in csv.DictReader(_lines(Path(file))):
             label, image = row["LabelName"], row["ImageID"]
             name = labels.get(label) or by_spelling.get(normalize_name(label))
-            if name is None:
-                raise UserError(f"{file} has the class {label}, which {spec.class_names} lacks.")
+            if name is None and label.startswith("/"):
+                raise UserError(f"{file} has the class {label}. Name it in a `class_names` file.")
+            if name is None:  # some copies give names in place of ids, and add classes
+                name = labels[label] = label
+                ancestors[name], descendants[name] = {name}, {name}
             if image not in records:
                 picture = f"{image}.jpg"
                 size = upright_size(Path(spec.images) / picture) if spec.images else [1, 1]
@@ -55,6 +57,7 @@ def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
         for record, name, row in rows_of(spec.labels):
             relatives = ancestors if float(row["Confidence"]) else descendants
             record["verified"] = sorted({*record["verified"], *relatives[name]})
+    categories = [Category(id=row, name=name) for row, name in enumerate(labels.values(), start=1)]
     return list(records.values()), categories
 
 
