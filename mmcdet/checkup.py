@@ -69,7 +69,7 @@ def _check_data(data: Sequence[TrainingData], tests: Sequence[Dataset], limit: f
 
     for test in tests:
         _list_mentions(data[-1], test)
-        if leaked := {name for stage in data for name in leaked_classes(stage.class_names, test)}:
+        if leaked := {name for stage in data for name in leaked_classes(stage.boxed_names, test)}:
             faults.append(
                 f"Novel in {test.name}, but with training boxes: {', '.join(sorted(leaked))}."
             )

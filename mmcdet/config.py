@@ -100,6 +100,8 @@ def _overridden(settings: Settings, overrides: Sequence[Any]) -> CfgNode:
     if len(overrides) % 2:
         raise UserError(f"Overrides come as KEY VALUE pairs, but got: {list(overrides)}")
     given = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    if "SOLVER.MAX_ITER" in given:  # or a config's EPOCHS would win over it
+        given.setdefault("SOLVER.EPOCHS", 0)
     settings = {key: value for key, value in settings.items() if _plain_key(key) not in given}
     return config_from_settings(settings | _checked(given, "the command line"))
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from mmcdet.config import as_overrides, flatten, stage_config
+from mmcdet.config import stage_config
 from mmcdet.data.catalog import resolve_spec
 from mmcdet.data.sources import check_inputs
 from mmcdet.engine import distributed
 from mmcdet.engine.progress import read_metrics
-from mmcdet.engine.run_folder import claim_run_folder, record_config
-from mmcdet.engine.stages import plan_stages, run_stages
-from mmcdet.engine.trained import TrainedModel
+from mmcdet.engine.run_folder import claim_run_folder, clear_run_folder, record_config
+from mmcdet.engine.stages import has_steps_left, plan_stages, run_stages
+from mmcdet.engine.trained import TrainedModel, testing_overrides
 from mmcdet.evaluation.evaluate import Evaluation, evaluate_model
 from mmcdet.evaluation.report import write_report
 from mmcdet.files import read_json, write_json
@@ -25,7 +25,9 @@ def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) 
     check_inputs([stage_config(cfg, name) for name in cfg.STAGES], resuming)
     with claim_run_folder(cfg, resume, overwrite) as cfg:
         stages = plan_stages(cfg)
-        record_config(cfg)
+        clear_run_folder(Path(cfg.OUTPUT_DIR), overwrite)
+        if has_steps_left(stages):  # a finished run keeps the config that trained it
+            record_config(cfg)
         results = {}
         for stage in run_stages(stages):
             scored = stage.folder / "results.json"
@@ -45,8 +47,7 @@ def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) 
 
 def evaluate_with_config(cfg: CfgNode, weights: Path, folder: Path) -> Evaluation:
     """On the config's test sets, with its settings in place of the checkpoint's."""
-    settings = flatten(cfg) | {"MODEL.TIMM.PRETRAINED": False}
-    model = TrainedModel(weights, as_overrides(settings))
+    model = TrainedModel(weights, testing_overrides(cfg))
     cache_features_on_disk(model.detector)
     specs = list(map(resolve_spec, cfg.DATASETS.TEST + cfg.DATASETS.TEST_CAPTIONS))
     return evaluate_model(model, specs, folder)

@@ -55,9 +55,11 @@ def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = 
 def text_lines(path: Path) -> Iterator[str]:
     """Of UTF-8, or of the UTF-16 that spreadsheets call Unicode text."""
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+        start = file.read(2**16)
+    # A stray CR inside a field is no line end, unless there are no others.
+    encoding, newline = json.detect_encoding(start), "\n" if b"\n" in start else "\r"
     try:
-        with path.open(encoding=encoding, newline="\n") as file:
+        with path.open(encoding=encoding, newline=newline) as file:
             yield from file
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcdet.config import as_overrides, flatten, load_config, with_overrides
+from mmcdet.config import as_overrides, load_config, with_overrides
 from mmcdet.data import odinw
 from mmcdet.data.catalog import DataSpec, check_present, datasets_root
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint
-from mmcdet.engine.trained import TrainedModel
+from mmcdet.engine.trained import TrainedModel, testing_overrides
 from mmcdet.errors import UserError
 from mmcdet.evaluation.evaluate import evaluate_model
 from mmcdet.evaluation.report import write_report
@@ -66,7 +66,7 @@ def run_odinw(
     checkpoint = Checkpoint.read(weights)
     # Both scores are taken with the recipe's test settings, so that only the weights differ.
     cfg = load_config(recipe, overrides, base=checkpoint.model_settings())
-    testing = as_overrides(flatten(cfg) | {"MODEL.TIMM.PRETRAINED": False})
+    testing = testing_overrides(cfg)
     scores: dict[str, dict[str, Any]] = {"zero-shot": {}} | ({"fine-tuned": {}} if recipe else {})
 
     def score(mode: str, name: str, path: Path) -> None:

@@ -261,6 +261,9 @@ def test_goldg(tmp_path):
     ]
     assert [box["bbox"][0] for box in dataset.records[0]["objects"]] == [0, 0, 1, 1, 1]
     assert dataset.records[1]["size"] == [8, 12]
+    without = load_grounding(DataSpec("", "", str(tmp_path / "goldg.json"), novel=["Kites"]))
+    assert names_in(without)[0] == ["two young man", "man"]
+    assert without.records.header["nouns"] == ["man", "table"]
     annotations[0]["tokens_positive"] = [[70, 80]]
     with pytest.raises(UserError, match="outside its caption"):
         load_grounding(DataSpec("", "", write(tmp_path / "goldg.json", content)))
@@ -293,6 +296,7 @@ def as_spreadsheet(caption):
     ("header", "row", "encoding"),
     [
         ("", lambda caption: f"{caption}\thttp://a.example/1.jpg\n", "utf-8"),
+        ("", lambda caption: f"{caption}\thttp://a.example/1.jpg\r", "utf-8"),
         ("", lambda caption: f"https://a.example/1 a.jpg\t{caption}\n", "utf-8"),
         ("caption\turl\r\n", lambda caption: f"{caption}\thttp://a.example/1.jpg\r\n", "utf-8-sig"),
         (
@@ -306,13 +310,16 @@ def test_conceptual_captions_tsv(tmp_path, header, row, encoding):
     (tmp_path / "images").mkdir()
     for number in PRESENT:
         (tmp_path / f"images/{number}.jpg").write_bytes(png(number))
-    file = write(tmp_path / "cc.tsv", header + "".join(map(row, CAPTIONS)) + "\n", encoding)
+    file = write(tmp_path / "cc.tsv", header + "".join(map(row, CAPTIONS)) + row("")[-1], encoding)
     spec = DataSpec("", str(tmp_path / "images"), captions=file)
     dataset = load_captions(spec)
     assert pairs_in(dataset) == WANTED
     assert dataset.records.header["left_out"] == {"missing": 1, "uncaptioned": 1}
     (tmp_path / "images/2.jpg").write_bytes(png(2))
     assert len(load_captions(spec).records) == 5
+    (tmp_path / "images/000.jpg").write_bytes(png(0))
+    with pytest.raises(UserError, match="count from 1"):
+        load_captions(spec)
 
 
 def test_a_tsv_in_a_legacy_encoding_is_named(tmp_path):

@@ -88,11 +88,12 @@ def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_conf
     assert not list(tmp_path.glob("broken/*/*.partial"))
 
 
-def test_sigterm_to_every_process_saves_and_a_live_run_is_locked(tiny_config_file, tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sigterm_to_every_process_saves_and_a_live_run_is_locked(tiny_config_file, tmp_path, ranks):
     config = tiny_config_file(
         SOLVER__MAX_ITER=9999, SOLVER__CHECKPOINT_PERIOD=9999, DATALOADER__NUM_WORKERS=1
     )
-    with running("-m", "mmcdet", *command(config, tmp_path)) as process:
+    with running("-m", "mmcdet", *command(config, tmp_path, "--num-gpus", ranks)) as process:
         wait_for(process, "step 2/")
         with pytest.raises(SystemExit, match="Another run is training"):
             main(command(config, tmp_path, "--overwrite"))

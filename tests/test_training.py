@@ -1,5 +1,6 @@
 """Whole runs through the command line, on a toy model."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -91,7 +92,10 @@ def test_a_checkpoint_alone_gives_the_runs_scores(run, scene_specs, tmp_path, mo
 def test_eval_only_leaves_the_run_as_it_is(config, run):
     report = (run / "report.html").read_bytes()
     train(config, run, "--eval-only")
-    assert read(run / "eval/results.json")["demo_val"] == read(run / "results.json")["demo_val"]
+    again, first = (read(folder / "results.json")["demo_val"] for folder in (run / "eval", run))
+    assert again["bbox"] == first["bbox"]
+    train(config, run, "--eval-only", "MODEL.WEIGHTS", run / "boxes/last.pth")
+    assert read(run / "eval/results.json") == read(run / "boxes/results.json")
     assert (run / "report.html").read_bytes() == report
 
 
@@ -124,6 +128,14 @@ def test_a_run_is_replaced_only_when_asked(config, run, tmp_path, capsys):
         train(config, folder, "--resume", "SOLVER.MAX_ITER", 5)
     assert "SOLVER.MAX_ITER: 4 -> 5" in capsys.readouterr().out
     assert (folder / "config.yaml").read_text() == (run / "config.yaml").read_text()
+    for arguments, message in [
+        (["--resume", "STAGES", "[stage2]"], "cannot go on from them"),
+        (["--overwrite", "MODEL.WEIGHTS", folder / "model_final.pth"], "starts from"),
+        (["--overwrite", "CONCEPTS.MIN_COUNT", 999], "No noun occurs"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            train(config, folder, *arguments)
+        assert (folder / "model_final.pth").exists()
     train(config, folder, "--overwrite", "STAGES", "[boxes]")
     assert len(read_metrics(folder)) == 4
     assert [path.name for path in folder.glob("stage*/*")] == ["notes.txt"]
@@ -146,6 +158,28 @@ def test_a_batch_with_no_boxes_and_no_concepts_trains(tiny_trainer):
     assert scalars["loss_mlm"] == scalars["loss_distill"] == scalars["loss_box_reg"] == 0
     assert scalars["loss_cls"] > 0
     assert all(weight.isfinite().all() for weight in trainer.method.parameters())
+
+
+def test_a_first_step_that_float16_skips_leaves_no_momentum(tiny_trainer):
+    trainer = tiny_trainer(SOLVER__WEIGHT_DECAY=0)
+    solver, before = trainer.solver, copy.deepcopy(trainer.method.detector.state_dict())
+    solver.scaler = torch.GradScaler("cpu")
+    for step, gradient in enumerate([math.inf, 0.0]):
+        solver.scaler.scale(torch.ones(()))
+        solver.gradients.fill_(gradient)
+        solver.finish_gradients()
+        solver.update(step)
+    assert_close(trainer.method.detector.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_share_leaves_a_worker_as_one_tensor(tiny_trainer):
+    share = tiny_trainer().steps[0][0]
+    assert pickle.dumps(share).count(b"protocol_version") == 1  # which each storage writes
+    for sent, received in zip(
+        share.samples, pickle.loads(pickle.dumps(share)).samples, strict=True
+    ):
+        assert_close((received.image, received.boxes), (sent.image, sent.boxes))
+        assert received.text == sent.text
 
 
 def test_a_non_finite_loss_is_named(tiny_trainer):

@@ -1,9 +1,7 @@
 #!/usr/bin/env python3
 """The same as `mmcdet train`."""
 
-import sys
-
-from mmcdet.cli import main
+from _launch import launch
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    launch("train")

@@ -2,7 +2,7 @@ title: LVIS val
 benchmark: swin_t
 note: >-
   Our ResNet-50 row is standard box AP without rare boxes, and our Swin-T row is zero-shot Fixed AP.
-  The quoted rows mix protocols, and minival with val.
+  The quoted rows mix protocols, and minival with val. The paper's average of the four is left out.
 columns:
   AP: {score: bbox/AP}
   APr: {score: bbox/APr}

@@ -4,7 +4,7 @@ OUTPUT_DIR: output/aligndet_swin_l
 MODEL:
   TIMM:
     NAME: swin_large_patch4_window12_384.ms_in22k
-    OPTIONS: [strict_img_size, false, drop_path_rate, 0.4]
+    OPTIONS: [strict_img_size, false, always_partition, true, drop_path_rate, 0.4]
 SOLVER:
   IMS_PER_BATCH: 256
   CAPTIONS_PER_MICRO_BATCH: 96

@@ -10,7 +10,8 @@ DATASETS:
 MODEL:
   TIMM:
     NAME: swin_tiny_patch4_window7_224.ms_in1k
-    OPTIONS: [strict_img_size, false, drop_path_rate, 0.2]
+    # timm would not shift the last stage's windows, which fill a 224-pixel picture.
+    OPTIONS: [strict_img_size, false, always_partition, true, drop_path_rate, 0.2]
   FPN: {NORM: GN}  # timm gives Swin's stages without a final norm
 SOLVER:
   SOURCES: [boxes, grounding, captions]

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "c4_inference": ("training", False),
     "pair_loss": ("scale", False),
     "fixed_ap": ("scale", False),
+    "caption_index": ("index", False),
     "ovcoco_step": ("training", True),
     "recipe_ovcoco": ("training", True),
     "recipe_ovlvis": ("training", True),

@@ -1,6 +1,7 @@
 """Score a checkpoint, or a predictions file, on a built-in data set or on COCO files."""
 
 import argparse
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -65,14 +66,18 @@ def _evaluate(args: argparse.Namespace) -> None:
     own = {"boxes": args.boxes, "images": args.images or "", "novel": novel}
     specs = list(map(resolve_spec, args.dataset or [own]))
     specs = [dataclasses.replace(spec, protocol=args.protocol or spec.protocol) for spec in specs]
-    folder = distributed.gather(args.output or _unused_folder())[0]
+    check_present(
+        dataclasses.replace(spec, images="") if args.predictions else spec for spec in specs
+    )
+    folder = distributed.gather(
+        args.output or (_new_folder() if distributed.is_main() else Path())
+    )[0]
     if args.predictions:
         if len(specs) > 1 or distributed.world_size() > 1:
             raise UserError("--predictions takes one data set and one process.")
         cfg = load_config(None, args.overrides)
         evaluation = evaluate_predictions(cfg, args.predictions, specs[0], folder)
     else:
-        check_present(specs)
         model = TrainedModel(args.weights, args.overrides)
         if any(spec.captions for spec in specs) and not (
             model.method and "captions" in model.cfg.SOLVER.SOURCES
@@ -87,8 +92,12 @@ def _evaluate(args: argparse.Namespace) -> None:
         write_report(folder, {row: evaluation.results}, evaluation.galleries)
 
 
-def _unused_folder() -> Path:
+def _new_folder() -> Path:
+    """Made at once, so that two commands cannot choose the same."""
+    Path("output").mkdir(exist_ok=True)
     number = 1
-    while (folder := Path("output") / f"eval-{number}").exists():
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("output") / f"eval-{number}").mkdir()
+            return folder
         number += 1
-    return folder

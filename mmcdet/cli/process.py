@@ -21,6 +21,12 @@ def reporting_user_errors() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        sys.exit(
+            f"error: {error.filename or 'a file'}: {error.strerror}. Check the path and its disk."
+        )
     except KeyboardInterrupt:
         sys.exit(130)
 

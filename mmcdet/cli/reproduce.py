@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
     first = [job.cfg for job in waiting if job.cfg and "MODEL.WEIGHTS" not in job.arguments]
     weights = [file for cfg in first for file in starting_files(cfg)]
     check_present((spec for job in waiting for spec in job.inputs), weights)
+    for job in jobs.values():
+        job.check_reusable()
     for number, command in enumerate(commands, start=1):
         print(f"\n[{number}/{len(commands)}] {shlex.join(command)}", flush=True)
         if subprocess.run([sys.executable, "-m", *command], check=False).returncode:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--eval-only",
         action="store_true",
-        help="score MODEL.WEIGHTS, or the run's own final model, into OUTPUT_DIR/eval",
+        help="score MODEL.WEIGHTS, or with --resume the run's final model, into OUTPUT_DIR/eval",
     )
     add_launch_arguments(parser)
     add_overrides(parser)
@@ -41,6 +41,7 @@ def config_of(args: argparse.Namespace) -> "CfgNode":
 def _train(args: argparse.Namespace) -> None:
     from mmcdet.config import stage_config
     from mmcdet.engine.distributed import is_main
+    from mmcdet.engine.imagenet import read_imagenet_weights
     from mmcdet.evaluation.report import write_report
     from mmcdet.experiment import evaluate_with_config, run_experiment
 
@@ -49,8 +50,10 @@ def _train(args: argparse.Namespace) -> None:
         run_experiment(cfg, args.resume, args.overwrite)
         return
     weights, folder = Path(cfg.OUTPUT_DIR) / "model_final.pth", Path(cfg.OUTPUT_DIR) / "eval"
-    if "MODEL.WEIGHTS" in args.overrides[::2] and not args.resume:
-        weights = Path(cfg.MODEL.WEIGHTS)
+    # As in Detectron2, --resume asks for the run's own. So do weights that are only a backbone's.
+    given = "" if args.resume or cfg.MODEL.WEIGHTS.endswith(".pkl") else cfg.MODEL.WEIGHTS
+    if given and read_imagenet_weights(given) is None:
+        weights = Path(given)
     evaluation = evaluate_with_config(stage_config(cfg, cfg.STAGES[-1]), weights, folder)
     if is_main():
         write_report(folder, {weights.name: evaluation.results}, evaluation.galleries)

@@ -97,8 +97,8 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
 
 def load_grounding(spec: DataSpec) -> Dataset:
     path = _annotation_file(spec, "boxes")
-    key = ["grounding", file_digest(path), PARSER_VERSION]
-    records = RecordFile.cached(key, lambda: (goldg.read_grounding(path), {}))
+    key = ["grounding", file_digest(path), PARSER_VERSION, spec.novel]
+    records = RecordFile.cached(key, lambda: goldg.read_grounding(path, spec.novel))
     return Dataset(spec.name, Path(spec.images), records)
 
 

@@ -1,6 +1,6 @@
 """GoldG's grounding files: COCO instances with an image per caption, and spans for classes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,16 @@ from mmcdet.data.records import Annotation, Record
 from mmcdet.errors import UserError
 from mmcdet.files import read_json
 from mmcdet.text.concepts import ConceptVocabulary
-from mmcdet.text.names import normalize_name
+from mmcdet.text.names import find_name, normalize_name
 
 Span = tuple[int, int]
 
 
-def read_grounding(path: Path) -> Iterator[Record]:
-    """Each box is listed under its phrase and again under that phrase's head noun."""
+def read_grounding(path: Path, novel: Sequence[str]) -> tuple[list[Record], dict[str, Any]]:
+    """Each box is listed under its phrase and again under that phrase's head noun.
+
+    A box is left out if any of its phrases names a `novel` class. The header lists the nouns.
+    """
     content = read_json(path)
     grounded: dict[str, list[tuple[Annotation, Span]]] = {}
     with coco.expecting(path, "GoldG"):
@@ -30,7 +33,10 @@ def read_grounding(path: Path) -> Iterator[Record]:
                     f"{path}: annotation {entry.get('id')} has tokens_positive {spans}, outside "
                     "its caption. Write character spans."
                 )
-            for start, end in _phrases(caption, spans):
+            phrases = _phrases(caption, spans)
+            if any(find_name(caption[start:end], name) for start, end in phrases for name in novel):
+                continue
+            for start, end in phrases:
                 box = coco.annotation(path, entry, normalize_name(caption[start:end]))
                 if box["name"] and not box["crowd"]:
                     grounded.setdefault(str(entry["image_id"]), []).append((box, (start, end)))
@@ -43,13 +49,16 @@ def read_grounding(path: Path) -> Iterator[Record]:
     )
     parsed: list[Any] = [record.pop("mentions")[0] for record in captioned]
     vocabulary = ConceptVocabulary.from_mentions(parsed)
+    all_heads: set[str] = set()
     for record, boxes, mentions in zip(captioned, grounded.values(), parsed, strict=True):
         nouns, objects = vocabulary.resolve(mentions), []
         for box, (start, end) in boxes:
             # The first noun heads the phrase: "a man in a hat".
             heads = [noun.name for noun in nouns if start <= noun.start and noun.end <= end][:1]
             objects += [box | {"name": name} for name in dict.fromkeys([box["name"], *heads])]
-        yield record | {"objects": objects}
+            all_heads.update(heads)
+        record["objects"] = objects
+    return captioned, {"nouns": sorted(all_heads)}
 
 
 def _phrases(caption: str, spans: Sequence[Sequence[int]]) -> list[Span]:

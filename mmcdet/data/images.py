@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mmcdet.errors import UserError
 
@@ -23,6 +23,7 @@ def _opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
             yield stored
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
+        cause = "it is not a picture" if isinstance(error, UnidentifiedImageError) else cause
         raise UnreadableImage(f"{name} cannot be read: {cause}. Replace the file.") from error
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 5  # raise it when records change meaning
+INDEX_VERSION = 6  # raise it when records change meaning
 
 
 class Annotation(TypedDict):

@@ -36,6 +36,16 @@ class TrainingData:
     concepts: ConceptVocabulary
     image_counts: Mapping[str, int]  # by class
 
+    @property
+    def boxed_names(self) -> list[str]:
+        """The classes with boxes, and the head nouns of grounded phrases."""
+        headers = [d.records.header for source in self.sources for d in source.datasets]
+        return self.class_names + [noun for header in headers for noun in header.get("nouns", [])]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {f"{d.name} ({s.name})": len(d.records) for s in self.sources for d in s.datasets}
+
 
 def source_specs(cfg: CfgNode) -> dict[str, list[DataSpec]]:
     sources = cfg.SOLVER.SOURCES

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,6 +59,26 @@ class Share:
     unreadable: list[str]  # one message for each image that was replaced
     # With more ranks than samples, a spare rank runs one sample only to learn the outputs' shapes.
     is_stand_in: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """From a loader worker, each tensor travels as an open file, of which few are allowed."""
+        images = [sample.image.permute(1, 2, 0) for sample in self.samples]
+        samples = [
+            vars(s) | {"image": s.image.shape[1:], "boxes": s.boxes.numpy()} for s in self.samples
+        ]
+        pixels = torch.cat(
+            [torch.zeros(0, dtype=torch.uint8), *(image.flatten() for image in images)]
+        )
+        return vars(self) | {"samples": samples, "pixels": pixels}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        images = state.pop("pixels").split(
+            [3 * fields["image"].numel() for fields in state["samples"]]
+        )
+        for fields, image in zip(state["samples"], images, strict=False):
+            fields["image"] = image.view(*fields["image"], 3).permute(2, 0, 1)
+            fields["boxes"] = torch.from_numpy(fields["boxes"])
+        vars(self).update(state, samples=[Sample(**fields) for fields in state["samples"]])
 
 
 def share_of(total: int, rank: int, world_size: int) -> range:

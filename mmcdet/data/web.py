@@ -30,6 +30,11 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
         for entry in sorted(os.scandir(images), key=lambda entry: entry.name)
         if Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
     }
+    if "" in files:
+        raise UserError(
+            f"{images} has the picture {files['']}, but the rows of {path} count from 1. Renumber "
+            "the pictures, or give img2dataset's own folder as `captions`."
+        )
     rows = (_split_row(line) for line in text_lines(path))
     first = list(itertools.islice(rows, 1))
     has_header = bool(first) and first[0][1].lower() == "url"

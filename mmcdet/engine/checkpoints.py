@@ -65,6 +65,13 @@ class Checkpoint:
         """What only a stage's last.pth has: the step, solver, concepts and teacher."""
         return self.content.get("training", {})
 
+    def stored_vectors(self, cfg: CfgNode) -> dict[str, torch.Tensor]:
+        """By class name; none if `cfg` asks for other text settings than they were made with."""
+        vocabulary = self.content["vocabulary"]
+        if cfg.TEXT != self.config.TEXT:
+            return {}
+        return dict(zip(vocabulary["names"], vocabulary["vectors"], strict=True))
+
     def restore(
         self,
         module: nn.Module,

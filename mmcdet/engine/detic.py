@@ -65,7 +65,7 @@ def import_detic(source: Path, output: Path) -> str:
         ) from error
     Checkpoint(source, {}).restore(detector, converted, "Only Detic's R50 models can be imported.")
     detector.set_vocabulary(names, vectors)
-    saw = {"datasets": [f"whatever Detic's {source.name} saw"], "boxes_of": []}
+    saw = {"datasets": [f"whatever Detic's {source.name} saw"], "boxes_of": None}
     # Detic's caption models are tagged with the test classes' names, and the file does not say.
     write_checkpoint(output, student_content(cfg, detector, saw | {"test_names_in_concepts": None}))
     return f"{kind} with {len(names):,} classes"

@@ -6,6 +6,8 @@ No gradient flows through any of these functions.
 import contextlib
 import datetime
 import os
+import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +22,7 @@ from mmcdet.errors import UserError
 # Ranks wait this long while one parses captions or scores. A dead peer is noticed at once all the
 # same, because its socket closes.
 PATIENCE = datetime.timedelta(hours=48)
+JOINING_TIME = datetime.timedelta(minutes=10)
 
 
 def rank() -> int:
@@ -111,8 +114,7 @@ def launch(
 ) -> None:
     """Run `main` in every rank: those that torchrun has started, or as many as are asked for."""
     if dist.is_torchelastic_launched():
-        size = int(os.environ["WORLD_SIZE"])
-        _run_rank(int(os.environ["LOCAL_RANK"]), main, "env://", size, int(os.environ["RANK"]))
+        _run_rank(int(os.environ["LOCAL_RANK"]), main)
     elif ranks_per_machine * num_machines == 1:
         main()
     elif url == "auto" and num_machines > 1:
@@ -121,10 +123,25 @@ def launch(
         with tempfile.TemporaryDirectory() as folder:
             url = (Path(folder) / "meeting").as_uri() if url == "auto" else url
             arguments = (main, url, ranks_per_machine, num_machines, machine_rank)
-            try:
-                torch.multiprocessing.spawn(_run_spawned, arguments, ranks_per_machine)
-            except torch.multiprocessing.ProcessExitedException as error:
-                raise UserError(f"The run has stopped: {error}.") from error
+            ranks = torch.multiprocessing.spawn(_run_spawned, arguments, ranks_per_machine, False)
+            _wait_for(ranks)
+
+
+def _wait_for(ranks: Any) -> None:
+    """SIGTERM is passed on. The ranks would die with this process, before they could save."""
+
+    def pass_on(*_: Any) -> None:
+        for process in ranks.processes:
+            process.terminate()
+
+    before = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        while not ranks.join():
+            pass
+    except torch.multiprocessing.ProcessExitedException as error:
+        raise UserError(f"The run has stopped: {error}.") from error
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _run_spawned(
@@ -132,16 +149,24 @@ def _run_spawned(
 ) -> None:
     os.environ["LOCAL_RANK"] = str(local)
     torch.set_num_threads(max(torch.get_num_threads() // per_machine, 1))
-    _run_rank(local, main, url, per_machine * machines, machine * per_machine + local)
+    size, index = per_machine * machines, machine * per_machine + local
+    try:
+        store, _, _ = next(dist.rendezvous(url, index, size, timeout=JOINING_TIME))
+        store.set(f"joined/{index}", "")
+        store.wait([f"joined/{other}" for other in range(size)], JOINING_TIME)
+    except (RuntimeError, ValueError) as error:
+        sys.exit(
+            f"error: the {size} ranks did not meet at {url}: {error} Check --dist-url on each."
+        )
+    _run_rank(local, main, store=store, rank=index, world_size=size)
 
 
-def _run_rank(local: int, main: Callable[[], None], url: str, size: int, index: int) -> None:
-    # With both backends, Python objects go over gloo and CUDA tensors over NCCL.
-    has_own_gpu = local < torch.cuda.device_count()
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    if has_own_gpu:
+def _run_rank(local: int, main: Callable[[], None], **meeting: Any) -> None:
+    if local < torch.cuda.device_count():
         torch.cuda.set_device(local)
-    dist.init_process_group(backend, url, PATIENCE, size, index)
+    # With both backends, Python objects go over gloo and CUDA tensors over NCCL.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=PATIENCE, **meeting)
     main()
     wait_for_all()
     dist.destroy_process_group()

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import logging
 import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,28 +16,28 @@ from mmcdet.files import replacing
 
 logger = logging.getLogger(__name__)
 
+CONFIG_HEADER = "# The resolved config of the run in this folder."
 RUN_FILES = ("config.yaml", "metrics.json", "model_final.pth", "results.json", "report.html")
 STAGE_FILES = ("last.pth", "results.json", "predictions*.json")
 
 
 @contextlib.contextmanager
 def claim_run_folder(cfg: CfgNode, resume: bool, overwrite: bool) -> Iterator[CfgNode]:
-    """Hold OUTPUT_DIR for this run. Yields the config with its seed settled."""
+    """Hold OUTPUT_DIR for this run, and remove nothing yet. Yields the config with a fixed seed."""
     with contextlib.ExitStack() as stack:
+        seed = cfg.SEED
         if distributed.is_main():
             folder = Path(cfg.OUTPUT_DIR)
             stack.enter_context(_locked_log(folder))
-            cfg = _settle(cfg, folder, resume, overwrite)
-        yield with_overrides(cfg, ["SEED", distributed.gather(cfg.SEED)[0]])
+            seed = _check_folder(cfg, folder, resume, overwrite)
+            seed = secrets.randbelow(2**31) if seed < 0 else seed
+        yield with_overrides(cfg, ["SEED", distributed.gather(seed)[0]])
 
 
 @contextlib.contextmanager
 def _locked_log(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"OUTPUT_DIR {folder}: {error.strerror}. Choose another.") from error
+    folder.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
     with contextlib.closing(handler):
         try:
             # Unlike flock, this lock is not inherited by loader workers, which can outlive a kill.
@@ -55,55 +54,62 @@ def _locked_log(folder: Path) -> Iterator[None]:
             logging.getLogger("mmcdet").removeHandler(handler)
 
 
-def _settle(cfg: CfgNode, folder: Path, resume: bool, overwrite: bool) -> CfgNode:
-    has_weights = any(folder.glob("*/last.pth")) or (folder / "model_final.pth").exists()
-    has_config = (folder / "config.yaml").exists()
-    is_ours = has_config and _is_run_config(folder / "config.yaml")
-    foreign = [] if is_ours else [name for name in RUN_FILES if (folder / name).exists()]
+def _check_folder(cfg: CfgNode, folder: Path, resume: bool, overwrite: bool) -> int:
+    """Gives the seed to use, which is the old run's if this one has none of its own."""
+    files, config = _run_files(folder), folder / "config.yaml"
     if overwrite:
-        _remove_run(folder)
-    elif foreign:
+        if cfg.MODEL.WEIGHTS and Path(cfg.MODEL.WEIGHTS).resolve() in map(Path.resolve, files):
+            raise UserError(
+                f"--overwrite would remove {cfg.MODEL.WEIGHTS}, which this run starts from. "
+                "Choose another OUTPUT_DIR."
+            )
+        return cfg.SEED
+    if files and not (config.exists() and config.read_bytes().startswith(CONFIG_HEADER.encode())):
         raise UserError(
-            f"{folder} has a {foreign[0]} that no training run wrote. Choose another OUTPUT_DIR, "
-            "or add --overwrite."
+            f"{folder} has a {files[0].name} that no training run wrote. Choose another "
+            "OUTPUT_DIR, or add --overwrite."
         )
-    elif has_weights and not resume:
+    if not any(file.suffix == ".pth" for file in files):
+        return cfg.SEED
+    if not resume:
         raise UserError(
             f"{folder} already holds a run. Go on with it with --resume, replace it with "
             "--overwrite, or choose another OUTPUT_DIR."
         )
-    elif has_weights and is_ours:
-        before = load_config(folder / "config.yaml")
-        cfg = with_overrides(cfg, ["SEED", before.SEED if cfg.SEED < 0 else cfg.SEED])
-        if changes := describe_changes(before, cfg):
-            logger.warning("Resuming with a changed config:\n  %s", "\n  ".join(changes))
-    if cfg.SEED < 0:
-        cfg = with_overrides(cfg, ["SEED", secrets.randbelow(2**31)])
-    for pattern in (".*.partial", "*/.last.pth.*.partial"):  # from a run killed in a save
-        for scratch in folder.glob(pattern):
-            scratch.unlink()
-    return cfg
+    before = load_config(config)
+    trained = [stage for stage in before.STAGES if (folder / stage / "last.pth").exists()]
+    if not trained or cfg.STAGES[: len(trained)] != trained:
+        raise UserError(
+            f"{folder} has checkpoints of the stages {trained}, so a run of {cfg.STAGES} cannot go "
+            "on from them. Use its own config.yaml, or choose another OUTPUT_DIR."
+        )
+    cfg = with_overrides(cfg, ["SEED", before.SEED if cfg.SEED < 0 else cfg.SEED])
+    if changes := describe_changes(before, cfg):
+        logger.warning("Resuming with a changed config:\n  %s", "\n  ".join(changes))
+    return cfg.SEED
 
 
-HEADER = "# The resolved config of the run in this folder.\n"
+def _run_files(folder: Path) -> list[Path]:
+    """Only what a run writes: anything else in the folder is the user's."""
+    stages = [checkpoint.parent for checkpoint in folder.glob("*/last.pth")]
+    return [
+        *(folder / name for name in RUN_FILES if (folder / name).exists()),
+        *(path for stage in stages for pattern in STAGE_FILES for path in stage.glob(pattern)),
+    ]
 
 
-def _is_run_config(path: Path) -> bool:
-    return path.read_bytes().startswith(HEADER.strip().encode())
+def clear_run_folder(folder: Path, overwrite: bool) -> None:
+    """Remove what a killed save left and, if asked, the run that is there."""
+    if distributed.is_main():
+        doomed = [*folder.glob(".*.partial"), *folder.glob("*/.last.pth.*.partial")]
+        if overwrite:
+            doomed += [*_run_files(folder), *folder.glob("events.out.tfevents.*")]
+        for path in doomed:
+            path.unlink()
+    distributed.wait_for_all()
 
 
 def record_config(cfg: CfgNode) -> None:
     if distributed.is_main():
         with replacing(Path(cfg.OUTPUT_DIR) / "config.yaml") as scratch:
-            scratch.write_text(HEADER + cfg.dump(sort_keys=False), encoding="utf-8")
-
-
-def _remove_run(folder: Path) -> None:
-    """Only what a run writes: anything else in the folder is the user's."""
-    stages = [checkpoint.parent for checkpoint in folder.glob("*/last.pth")]
-    paths = [path for stage in stages for pattern in STAGE_FILES for path in stage.glob(pattern)]
-    for path in [*paths, *folder.glob("events.out.tfevents.*"), *(folder / f for f in RUN_FILES)]:
-        path.unlink(missing_ok=True)
-    for stage in stages:
-        if not any(stage.iterdir()):
-            shutil.rmtree(stage)
+            scratch.write_text(f"{CONFIG_HEADER}\n{cfg.dump(sort_keys=False)}", encoding="utf-8")

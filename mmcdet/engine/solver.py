@@ -9,6 +9,7 @@ from torch import nn
 
 from mmcdet.engine import distributed
 from mmcdet.engine.step import Precision
+from mmcdet.errors import UserError
 from mmcdet.modeling.method import Method
 
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d)
@@ -47,6 +48,8 @@ class Solver:
         self.gradients = torch.zeros(sum(sizes), device=device)
         for weight, part in zip(weights, self.gradients.split(sizes), strict=True):
             weight.grad = part.as_strided(weight.shape, weight.stride())
+            if settings.OPTIMIZER == "SGD":  # left uninitialised if float16 skips the first step
+                self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
         dtype = _autocast_dtype(settings.AMP, device)
         self.scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
@@ -77,11 +80,24 @@ class Solver:
         self.scaler.update()
         self.gradients.zero_()
 
+    def _layout(self) -> list[Any]:
+        groups = self.optimizer.param_groups
+        return [
+            self.settings.OPTIMIZER,
+            *(list(w.shape) for group in groups for w in group["params"]),
+        ]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": self.optimizer.state_dict()["state"], "scaler": self.scaler.state_dict()}
+        moments = self.optimizer.state_dict()["state"]
+        return {"layout": self._layout(), "moments": moments, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Rates and decays stay the config's, which may have been changed for the resumed run."""
+        if state["layout"] != self._layout():
+            raise UserError(
+                "The optimiser, or which weights it trains, has changed, so this stage cannot be "
+                "resumed. Restore the config, or start a new run from its last.pth."
+            )
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

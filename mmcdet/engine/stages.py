@@ -20,6 +20,7 @@ from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
 from mmcdet.engine.progress import Progress
 from mmcdet.engine.trainer import Trainer, plan_steps
 from mmcdet.errors import UserError
+from mmcdet.modeling.method import method_class
 
 logger = logging.getLogger(__name__)
 
@@ -55,23 +56,28 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
         with distributed.one_rank_first():
             data = load_training_data(config)
             tests = [load_test_boxes(resolve_spec(entry)) for entry in config.DATASETS.TEST]
+        method_class(config, data.concepts)
         for test in tests:
-            if leaked := leaked_classes(data.class_names, test):
+            if leaked := leaked_classes(data.boxed_names, test):
                 raise UserError(
-                    f"{test.name} scores {', '.join(leaked)} as novel, but DATASETS.TRAIN has "
-                    "their boxes. List them under `novel` there too."
+                    f"{test.name} scores {', '.join(leaked)} as novel, but the training data "
+                    "has their boxes. List them under `novel` there too."
                 )
         offset = sum(stage.num_steps for stage in stages)
         stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1]))
         sizes = ", ".join(f"{len(source):,} images with {source.name}" for source in data.sources)
         logger.info("%s: %d steps on %s", name, stages[-1].num_steps, sizes)
+    return stages
+
+
+def has_steps_left(stages: list[Stage]) -> bool:
     for earlier, later in itertools.pairwise(stages):
         if later.checkpoint.exists() and not earlier.is_finished():
             raise UserError(
                 f"{earlier.name} has steps left, but {later.folder} has already been trained. "
                 "Restore the config, or remove the later stages' folders."
             )
-    return stages
+    return distributed.gather(not stages[-1].is_finished())[0]
 
 
 def run_stages(stages: list[Stage]) -> Iterator[Stage]:

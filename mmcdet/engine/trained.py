@@ -6,14 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 
-from mmcdet.config import with_overrides
+from mmcdet.config import as_overrides, flatten, with_overrides
 from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.engine.distributed import choose_device
 from mmcdet.modeling.detector import build_detector
 from mmcdet.modeling.method import Method, build_method
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder, build_text_encoder
+
+
+def testing_overrides(cfg: CfgNode) -> list[Any]:
+    """The keys of a config that say how a model is run. How it was trained is its own to say."""
+    wanted = ("INPUT.", "TEST.", "TEXT.", "MODEL.", "DATALOADER.")
+    settings = {key: value for key, value in flatten(cfg).items() if key.startswith(wanted)}
+    return as_overrides(settings | {"MODEL.TIMM.PRETRAINED": False})
 
 
 class TrainedModel:
@@ -29,8 +37,7 @@ class TrainedModel:
         self.detector = build_detector(self.cfg, text_width=vectors.shape[1])
         self.checkpoint.restore(self.detector, content["model"])
         self.detector.to(self.device).eval()
-        same_text = self.cfg.TEXT == self.checkpoint.config.TEXT
-        self._vectors = dict(zip(names, vectors, strict=True)) if same_text else {}
+        self._vectors = self.checkpoint.stored_vectors(self.cfg)
         self.detector.set_vocabulary(names, self.embed(names) if names else vectors)
 
     @cached_property

@@ -98,7 +98,12 @@ class Trainer:
         elif imagenet:
             load_imagenet_weights(detector, *imagenet)
         names = self.data.class_names or (start.content["vocabulary"]["names"] if start else [])
-        detector.to(device).set_vocabulary(names, encoder.constant_names(tuple(names)))
+        vectors = encoder.constant_names(tuple(names)).clone()
+        # Detic spelt its names otherwise, and its classifier was trained on those vectors.
+        stored = start.stored_vectors(cfg) if start else {}
+        for vector, name in zip(vectors, names, strict=True):
+            vector.copy_(stored.get(name, vector))
+        detector.to(device).set_vocabulary(names, vectors)
         cache_features_on_disk(detector)
 
         method = build_method(cfg, detector, encoder, self.data.concepts)
@@ -112,8 +117,17 @@ class Trainer:
         return method.to(device).train()
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self.step = checkpoint.training["step"]
-        self.solver.load_state_dict(checkpoint.training["solver"])
+        state = checkpoint.training
+        self.step = state["step"]
+        self.solver.load_state_dict(state["solver"])
+        self.unreadable |= {
+            source: set(messages) for source, messages in state["unreadable"].items()
+        }
+        if state["data"] != self.data.sizes:
+            logger.warning(
+                "The data has changed, and so will its order. Images before: %s. Now: %s.",
+                *(state["data"], self.data.sizes),
+            )
 
     def remaining_steps(self) -> Generator[list[Share]]:
         yield from torch.utils.data.DataLoader(
@@ -208,6 +222,8 @@ class Trainer:
         concepts = self.method.concepts
         training: dict[str, Any] = {
             "step": self.step,
+            "data": self.data.sizes,
+            "unreadable": {source: sorted(known) for source, known in self.unreadable.items()},
             "solver": self.solver.state_dict(),
             "extras": {name: extra.state_dict() for name, extra in self.method.extras.items()},
             "concepts": {"names": concepts.names, "compounds": sorted(concepts.compounds)},
@@ -220,10 +236,10 @@ class Trainer:
 
 def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> dict[str, Any]:
     """Over this stage and all that led to its starting weights."""
-    datasets = [f"{d.name} ({source.name})" for source in data.sources for d in source.datasets]
+    boxes_of = before.get("boxes_of", [])  # None: unknown, as in an imported model
     uses_test_names = cfg.CONCEPTS.ADD_TEST_NAMES and "captions" in cfg.SOLVER.SOURCES
     return {
-        "datasets": list(dict.fromkeys(before.get("datasets", []) + datasets)),
-        "boxes_of": list(dict.fromkeys(before.get("boxes_of", []) + data.class_names)),
+        "datasets": list(dict.fromkeys([*before.get("datasets", []), *data.sizes])),
+        "boxes_of": None if boxes_of is None else list(dict.fromkeys(boxes_of + data.boxed_names)),
         "test_names_in_concepts": uses_test_names or before.get("test_names_in_concepts", False),
     }

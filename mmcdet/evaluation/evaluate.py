@@ -43,6 +43,7 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     check_present(specs)
     if len({spec.name for spec in specs}) < len(specs):
         raise UserError("Two test sets have one name. Give each its own `name`.")
+    folder.mkdir(parents=True, exist_ok=True)  # a bad path shows now, not after the inference
     evaluation = Evaluation()
     box_specs = [spec for spec in specs if not spec.captions]
     for spec in box_specs:
@@ -88,10 +89,12 @@ def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path)
 
 def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[str, Any]:
     cfg = model.cfg
-    leaked = leaked_classes(model.saw["boxes_of"], dataset)
+    boxes_of = model.saw["boxes_of"]
+    leaked = None if boxes_of is None else leaked_classes(boxes_of, dataset)
     if leaked:
         logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
     return {
+        "weights": str(model.checkpoint.path),
         "image_size": [cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST],
         "detections_per_pass": protocol.per_pass,
         "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),

@@ -16,6 +16,7 @@ from detectron2.utils.registry import Registry
 from torch import nn
 
 from mmcdet.data.samples import Sample, SampleText
+from mmcdet.errors import UserError
 from mmcdet.modeling.detector import OpenVocabularyDetector
 from mmcdet.modeling.illustration import Illustration
 from mmcdet.modeling.registries import registered
@@ -82,6 +83,7 @@ class Method(nn.Module):
     """
 
     illustration_legend = ""  # tells the report's reader how to read `illustrate`'s pictures
+    needs_concepts = False  # whether captions are of no use without a concept vocabulary
 
     def __init__(
         self,
@@ -106,11 +108,21 @@ class Method(nn.Module):
         return None
 
 
+def method_class(cfg: CfgNode, concepts: ConceptVocabulary) -> Any:
+    """The configured method, if it can train with these concepts."""
+    chosen = registered(METHOD_REGISTRY, "MODEL.METHOD", cfg.MODEL.METHOD)
+    if chosen.needs_concepts and "captions" in cfg.SOLVER.SOURCES and not concepts.names:
+        raise UserError(
+            f"No noun occurs {cfg.CONCEPTS.MIN_COUNT} times in the captions. "
+            "Add English captions, or lower CONCEPTS.MIN_COUNT."
+        )
+    return chosen
+
+
 def build_method(
     cfg: CfgNode,
     detector: OpenVocabularyDetector,
     text_encoder: TextEncoder,
     concepts: ConceptVocabulary,
 ) -> Method:
-    method_class = registered(METHOD_REGISTRY, "MODEL.METHOD", cfg.MODEL.METHOD)
-    return method_class(cfg, detector, text_encoder, concepts)
+    return method_class(cfg, concepts)(cfg, detector, text_encoder, concepts)

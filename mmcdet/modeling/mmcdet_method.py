@@ -25,6 +25,7 @@ REGIONS_SHOWN = 3
 @METHOD_REGISTRY.register()
 class MMCDet(Method):
     detector: TextRCNN
+    needs_concepts = True
     illustration_legend = (
         "Each concept's three best regions, the best in bold: by the student's similarity, and by "
         "the teacher's attention while that concept is masked. A concept that the teacher "
@@ -58,11 +59,6 @@ class MMCDet(Method):
             weights.pop("distill", None)
         if not weights:
             raise UserError("Every caption loss has weight 0. Take captions out of SOLVER.SOURCES.")
-        if not concepts.names:
-            raise UserError(
-                f"No noun occurs {cfg.CONCEPTS.MIN_COUNT} times in the captions. "
-                "Add English captions, or lower CONCEPTS.MIN_COUNT."
-            )
         if weights.keys() & {"mlm", "divergence", "distill"}:
             self.extras["teacher"] = FusionTeacher(cfg, text_encoder.width)
         self.objectives["captions"] = CaptionObjective(

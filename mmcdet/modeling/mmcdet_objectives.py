@@ -26,7 +26,6 @@ from mmcdet.text.encoders import TextEncoder
 
 @dataclass
 class BoxContext:
-    class_vectors: torch.Tensor  # (classes, D)
     labels: list[list[int]]  # per image
     counted_classes: torch.Tensor | None  # (images, classes)
 
@@ -48,7 +47,7 @@ class BoxObjective(Objective[BoxContext]):
             counted = draw_counted_classes(
                 labels, counts, self.federated_classes, self.federated_group, batch.seed
             ).to(self.detector.device)
-        return BoxContext(batch.embed_names(names), labels, counted)
+        return BoxContext(labels, counted)
 
     def encode(self, samples: Sequence[Sample], context: BoxContext) -> Partial:
         labels = [torch.tensor(context.labels[sample.position]).long() for sample in samples]
@@ -56,7 +55,7 @@ class BoxObjective(Objective[BoxContext]):
         if context.counted_classes is not None:
             for sample, target in zip(samples, targets, strict=True):
                 target.counted_classes = context.counted_classes[sample.position]
-        return Partial(sums=self.detector.box_sums(samples, targets, context.class_vectors))
+        return Partial(sums=self.detector.box_sums(samples, targets, self.detector.class_vectors))
 
     def losses(self, totals: Mapping[str, torch.Tensor], context: BoxContext) -> Losses:
         terms = {

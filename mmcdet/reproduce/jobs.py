@@ -14,7 +14,9 @@ from detectron2.config import CfgNode
 from mmcdet.config import Settings, as_overrides, flatten, load_config, stage_config, with_overrides
 from mmcdet.data import odinw
 from mmcdet.data.catalog import DataSpec, resolve_spec
-from mmcdet.data.sources import DATASETS_KEY, all_specs
+from mmcdet.data.sources import DATASETS_KEY, all_specs, load_training_data
+from mmcdet.engine.checkpoints import Checkpoint
+from mmcdet.errors import UserError
 from mmcdet.files import digest
 from mmcdet.reproduce.tables import Column, Row, Table
 
@@ -39,6 +41,19 @@ class Job:
     def stage_folder(self) -> Path:
         return self.folder / self.cfg.STAGES[0] if self.cfg else self.folder
 
+    def check_reusable(self) -> None:
+        """A folder's name covers the settings, but not what the data sets' names then stood for."""
+        checkpoint = self.stage_folder / "last.pth"
+        if self.cfg and checkpoint.exists():
+            before, now = (
+                Checkpoint.read(checkpoint).training["data"],
+                load_training_data(self.cfg).sizes,
+            )
+            if before != now:
+                raise UserError(
+                    f"{self.folder} was trained on {before}, not {now}. Use another --output."
+                )
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -55,12 +70,14 @@ def plan_cell(
     if row.quoted or scale not in benchmark:
         return None
     given = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    if varied := given.keys() & row.set.keys():
+        raise UserError(f"{table.name} varies {min(varied)}, so it cannot be set for all rows.")
     settings = table.set | row.set | (row.small if scale != "full" else {}) | given
     jobs: list[Job] = []
     if "after" in benchmark:
         jobs = _training_jobs(table.benchmarks[benchmark["after"]][scale], settings, "", runs, [])
     if column.score == "odinw":
-        return _odinw_cell(jobs, benchmark[scale], runs)
+        return _odinw_cell(jobs, benchmark[scale], runs, overrides)
     if "after" in benchmark and scale != "full":
         settings |= {"SOLVER.SOURCES": ["boxes"]}
     jobs = _training_jobs(benchmark[scale], settings, column.stage or row.stage, runs, jobs)
@@ -75,7 +92,7 @@ def plan_cell(
     if spec not in map(resolve_spec, own_sets):
         folder, weights = runs / f"{jobs[-1].folder.name}-on-{spec.name}", _weights_of(jobs[-1])
         command = ("eval", "--weights", weights, "--dataset", spec.name, "--output", str(folder))
-        jobs.append(Job(folder, command, (spec,)))
+        jobs.append(Job(folder, (*command, *overrides), (spec,)))
     if scale != "full":
         kind = "bbox" if kind == "segm" and not cfg.MODEL.MASK_ON else kind
         metric = SMALL_SCALE_SCORES.get(metric, metric)
@@ -86,12 +103,14 @@ def _weights_of(job: Job) -> str:
     return str(job.stage_folder / "last.pth")
 
 
-def _odinw_cell(jobs: list[Job], recipe: str, runs: Path) -> Cell:
+def _odinw_cell(jobs: list[Job], recipe: str, runs: Path, overrides: Sequence[str]) -> Cell:
     folder = runs / f"{jobs[-1].folder.name}-on-odinw"
     command = ("odinw", "--weights", _weights_of(jobs[-1]), "--fine-tune", "--config-file", recipe)
     names = [f"odinw_{name}_{split}" for name in odinw.FOLDERS for split in odinw.SPLITS]
     job = Job(
-        folder, (*command, "--output", str(folder), "--resume"), tuple(map(resolve_spec, names))
+        folder,
+        (*command, "--output", str(folder), "--resume", *overrides),
+        tuple(map(resolve_spec, names)),
     )
     return Cell([*jobs, job], ("fine-tuned", "ODinW-13", "AP"), recipe)
 

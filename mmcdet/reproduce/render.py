@@ -107,7 +107,10 @@ def markdown(
     configs = ", ".join(dict.fromkeys(f"`{cell.config}`" for cell in cells.values() if cell))
     notes = [f"Ours are measured at the {scale} scale, with {configs}."]
     if scale != "full":
-        notes.append("The paper's are at full size, so only their order compares. Our AP is AP50.")
+        notes.append(
+            "The paper's are at full size, so only their order compares. Our AP is AP50, with "
+            "novel classes for LVIS's rare ones, and base classes for the common and the frequent."
+        )
     if any(figure.interval for figure in figures.values()):
         notes.append(
             f"Brackets are 95% intervals from {RESAMPLINGS:,} resamplings of the test images, "

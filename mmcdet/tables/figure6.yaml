@@ -1,6 +1,8 @@
 title: Regions kept per concept, OV-COCO AP50
 benchmark: ovcoco
-note: The paper only plots these. K = 10 is its default, and K = 128 keeps every region.
+note: >-
+  The paper only plots these, and its default is 10. Any K from MMCDET.NUM_REGIONS up keeps every
+  region: that is 128 at full size, 24 at mini and 8 at demo.
 columns:
   Novel: {score: bbox/AP50-novel}
   All: {score: bbox/AP50}

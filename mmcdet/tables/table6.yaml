@@ -1,4 +1,5 @@
 title: The losses, added one at a time
+note: At the mini scale, the LVIS columns repeat the COCO runs.
 columns:
   COCO novel: {score: bbox/AP50-novel, benchmark: ovcoco}
   COCO all: {score: bbox/AP50, benchmark: ovcoco}
