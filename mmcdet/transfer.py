@@ -35,13 +35,12 @@ def find_sets(folders: Sequence[Path]) -> dict[str, Splits]:
             raise UserError("Two of the folders have one name. Rename one.")
     if not found:
         raise UserError(f"{root} has none of ODinW's sets. datasets/README.md gives the layout.")
-    return {
-        name: {
-            split: DataSpec(f"{name}_{split}", *map(str, odinw.split_files(name, folder, split)))
-            for split in odinw.SPLITS
-        }
-        for name, folder in found.items()
-    }
+    sets: dict[str, Splits] = {name: {} for name in found}
+    for name, folder in found.items():
+        for split in odinw.SPLITS:
+            images, boxes = odinw.split_files(name, folder, split)
+            sets[name][split] = DataSpec(f"{name}_{split}", str(images), str(boxes))
+    return sets
 
 
 def summarise(scores: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ def launch(command: str) -> None:
     if importlib.util.find_spec("mmcdet") is None:
         if not OWN_PYTHON.exists():
             sys.exit("error: mmcdet is not installed. Run `make env` first.")
-        os.execv(OWN_PYTHON, [OWN_PYTHON, "-m", "mmcdet", command, *sys.argv[1:]])
+        os.execv(OWN_PYTHON, [str(OWN_PYTHON), "-m", "mmcdet", command, *sys.argv[1:]])
     from mmcdet.cli import main
 
     main([command, *sys.argv[1:]])

@@ -47,7 +47,7 @@ def _stock_step(trainer: Trainer, shares: Sequence[Share]) -> Any:
     def step() -> None:
         with EventStorage(), trainer.solver.precision.autocast():
             terms = stock(box_inputs)
-        sum(terms.values()).backward()
+        torch.stack(list(terms.values())).sum().backward()
         for share in shares[1:]:
             find = functools.partial(stock_regions, stock, count=method.num_regions)
             objective = dataclasses.replace(method.objectives["captions"], find_regions=find)
@@ -98,7 +98,8 @@ def c4_inference(bench: Bench) -> dict[str, float]:
 
 
 def _recipe(config: str, num_classes: int, bench: Bench) -> dict[str, float]:
-    results, hours = {}, 0.0
+    results: dict[str, float] = {}
+    hours = 0.0
     for stage in load_config(config).STAGES:
         trainer = bench.trainer(config, stage, num_classes)
         shares, solver = list(map(made_up_share, trainer.data.sources)), trainer.cfg.SOLVER

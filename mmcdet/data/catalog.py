@@ -166,7 +166,8 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
     for key in fields.keys() & set(FILE_FIELDS):
         fields[key] = str(Path(fields[key]).expanduser()) if fields[key] else ""
     name = Path(fields.get("captions") or fields.get("boxes") or fields["images"]).stem
-    return DataSpec(**{"name": name} | fields)
+    fields.setdefault("name", name)
+    return DataSpec(**fields)
 
 
 def check_present(specs: Iterable[DataSpec], others: Iterable[str] = ()) -> None:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class View:
         """(3, H, W) uint8"""
         scale = np.divide(self.original, self.resized)
         end = np.minimum(np.add(self.corner, self.size) * scale, self.original)
-        window = None if self.size == self.resized else (*(self.corner * scale), *end)
+        window: Any = None if self.size == self.resized else (*(self.corner * scale), *end)
         image = torch.from_numpy(
             np.array(picture.resize(self.size, Image.Resampling.BILINEAR, window))
         )

@@ -42,9 +42,8 @@ class Detections:
         masks = np.full(len(instances), None)
         if instances.has("pred_masks") and len(instances):
             pixels = np.asfortranarray(instances.pred_masks.permute(1, 2, 0).byte().numpy())
-            masks[:] = [
-                rle | {"counts": rle["counts"].decode()} for rle in hotcoco.mask.encode(pixels)
-            ]
+            encoded: Any = hotcoco.mask.encode(pixels)
+            masks[:] = [rle | {"counts": rle["counts"].decode()} for rle in encoded]
         return cls(np.full_like(classes, image), classes, boxes, instances.scores.numpy(), masks)
 
     @classmethod
