@@ -30,7 +30,7 @@ class AlignDet(Method):
     detector: TextATSS
     illustration_legend = (
         "Each phrase's best region; the proposals that attentive masking keeps for this caption "
-        "(green) and masks (dashed); and each phrase's score over the picture, scaled to its peak."
+        "(green) and masks (red); and each phrase's score over the picture, scaled to its peak."
     )
 
     def __init__(
@@ -104,7 +104,7 @@ class AlignDet(Method):
         height, width = images.image_sizes[0]
         boxes = (proposals.boxes[0].cpu() / torch.tensor([width, height] * 2)).tolist()
         masking = [
-            Mark(box, colour=2, style="thin") if is_kept else Mark(box, style="dashed")
+            Mark(box, colour=2, style="thin") if is_kept else Mark(box, colour=6, style="dashed")
             for box, is_kept, exists in zip(boxes, kept[0, 0], proposals.mask[0], strict=True)
             if exists
         ]

@@ -296,7 +296,7 @@ def as_spreadsheet(caption):
     ("header", "row", "encoding"),
     [
         ("", lambda caption: f"{caption}\thttp://a.example/1.jpg\n", "utf-8"),
-        ("", lambda caption: f"{caption}\thttp://a.example/1.jpg\r", "utf-8"),
+        ("", lambda caption: f"{caption}\thttp://a.example/1.jpg\tmore\r", "utf-8"),
         ("", lambda caption: f"https://a.example/1 a.jpg\t{caption}\n", "utf-8"),
         ("caption\turl\r\n", lambda caption: f"{caption}\thttp://a.example/1.jpg\r\n", "utf-8-sig"),
         (
@@ -322,9 +322,17 @@ def test_conceptual_captions_tsv(tmp_path, header, row, encoding):
         load_captions(spec)
 
 
-def test_a_tsv_in_a_legacy_encoding_is_named(tmp_path):
-    file = write(tmp_path / "cc.tsv", "un café\thttp://a.example/1.jpg\n", "cp1252")
-    with pytest.raises(UserError, match="Save it as UTF-8"):
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        ("un café\thttp://a.example/1.jpg\n", "cp1252", "Save it as UTF-8"),
+        ("a\thttp://a.example/1.jpg\n\t\nb\thttp://a.example/2.jpg\n", "utf-8", "row 2 is blank"),
+        ("a cat,http://a.example/1.jpg\n", "utf-8", "with a tab between"),
+    ],
+)
+def test_an_ambiguous_tsv_is_named(tmp_path, text, encoding, message):
+    file = write(tmp_path / "cc.tsv", text, encoding)
+    with pytest.raises(UserError, match=message):
         load_captions(DataSpec("", str(tmp_path), captions=file))
 
 

@@ -1,5 +1,5 @@
-# `mmcdet odinw --fine-tune` for the quick recipes' frozen backbones: about ten minutes a set on two
-# cores. Few sizes are used, so that cached features are met again.
+# `mmcdet odinw --fine-tune` for the quick recipes' frozen backbones: about ten minutes a set on one
+# core. Few sizes are used, so that cached features are met again.
 INPUT:
   MIN_SIZE_TRAIN: [448, 576]
   MAX_SIZE_TRAIN: 768

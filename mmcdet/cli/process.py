@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import ctypes
 import functools
+import io
 import logging
 import platform
 import sys
@@ -63,6 +64,8 @@ def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespa
 def prepare_process(quiet: bool) -> None:
     from detectron2.utils.file_io import PathManager
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # class names may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     PathManager.set_logging(False)  # iopath's telemetry, which prints a traceback when it fails
     warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
     logger = logging.getLogger("mmcdet")

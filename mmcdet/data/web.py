@@ -19,7 +19,7 @@ from mmcdet.files import read_json, text_lines
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"})
 MAX_CAPTION_BYTES = 2**20
-_URL = re.compile(r"https?://\S+|url", re.IGNORECASE)
+_URL = re.compile(r"https?://.+|url", re.IGNORECASE)
 _SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -38,12 +38,17 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
     rows = (_split_row(line) for line in text_lines(path))
     first = list(itertools.islice(rows, 1))
     has_header = bool(first) and first[0][1].lower() == "url"
+    blank = None
     for number, (caption, url) in enumerate(itertools.chain(first[has_header:], rows), start=1):
-        if caption and not url:
+        if not (caption or url):
+            blank = blank or number
+        elif blank:  # whether it was counted when the pictures were numbered, nobody can tell
+            raise UserError(f"{path}, row {blank} is blank. Remove it, or give it a URL.")
+        elif not url:
             raise UserError(
                 f"{path}, row {number}: expected a caption and a URL, with a tab between."
             )
-        if url:
+        else:
             yield from _record(number, files.get(str(number)), caption, tally)
 
 
@@ -52,12 +57,12 @@ def _split_row(line: str) -> tuple[str, str]:
 
     The official files quote nothing, so a quote may open and never close: `csv` would eat rows.
     """
-    fields = [_unquoted(field.strip()) for field in line.strip().split("\t")]
-    if _URL.fullmatch(fields[-1]) or fields[-1].startswith(("http://", "https://")):
-        return " ".join(fields[:-1]), fields[-1]
-    if _URL.match(fields[0]) and len(fields) > 1:
-        return " ".join(fields[1:]), fields[0]
-    return " ".join(fields), ""
+    fields = [field.strip() for field in line.strip().split("\t")]
+    urls = [index for index, field in enumerate(fields) if _URL.fullmatch(_unquoted(field))]
+    if not urls:
+        return " ".join(fields), ""
+    caption = fields[: urls[-1]] or fields[1:2]  # any further columns are not the caption's
+    return _unquoted(" ".join(caption)), _unquoted(fields[urls[-1]])
 
 
 def _unquoted(field: str) -> str:

@@ -18,7 +18,7 @@ from mmcdet.modeling.illustration import Illustration, Mark, Panel
 PICTURES_WITH_DETECTIONS = 12
 PICTURES_WITH_CAPTIONS = 6
 LONG_SIDE = 480
-MOST_MARKS = 10
+MOST_MARKS = 5
 LOWEST_SCORE = 0.15
 NOVEL_COLOUR, BASE_COLOUR = 1, 0
 
