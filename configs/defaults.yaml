@@ -43,7 +43,8 @@ INPUT:
 TEXT:
   ENCODER: !choice [bert, clip]
   MODEL: google-bert/bert-base-uncased  # a Hugging Face name or a folder
-  STATES: !choice [contextual, static]  # last hidden states, or BERT's input word embeddings
+  # Last hidden states, or BERT's input word embeddings. mixed: the former for the teacher alone.
+  STATES: !choice [contextual, static, mixed]
   PROMPTS: ["a {}"]  # a name's vector is the mean over these
   MAX_TOKENS: 64  # longer texts are cut
   TRAINABLE: false  # at SOLVER.TEXT_LR_FACTOR times the rate

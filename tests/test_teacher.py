@@ -40,7 +40,7 @@ def random_regions(counts):
 
 @pytest.fixture
 def bert(tiny_bert):
-    return BertEncoder(tiny_bert, False, ["a {}"], 32).requires_grad_(False).eval()
+    return BertEncoder(tiny_bert, "contextual", ["a {}"], 32).requires_grad_(False).eval()
 
 
 @pytest.fixture
@@ -152,6 +152,16 @@ def test_the_masked_word_cannot_reach_the_teacher(kind, template, bert, tiny_cli
     assert_close(star.states[0, :length], hot_dog.states[0, :length])
     # The copies that mask the ring do show the word.
     assert not torch.allclose(star.states[1, :length], hot_dog.states[1, :length], atol=1e-3)
+
+
+def test_mixed_states_are_static_for_names_and_contextual_for_the_teacher(bert, tiny_bert):
+    mixed, static = (
+        BertEncoder(tiny_bert, kind, ["a {}"], 32).eval() for kind in ("mixed", "static")
+    )
+    assert_close(mixed.encode_names(["star", "hot dog"]), static.encode_names(["star", "hot dog"]))
+    assert_close(mixed.encode_captions(CAPTIONS).states, static.encode_captions(CAPTIONS).states)
+    ours, contextual = (batch_of(CAPTIONS, e).masked_copies(e)[0].states for e in (mixed, bert))
+    assert_close(ours, contextual)
 
 
 def test_a_long_caption_keeps_its_mask(bert):

@@ -1,4 +1,4 @@
-# `mmcdet odinw --fine-tune` for the quick recipes' frozen backbones: about ten minutes a set on one
+# `mmcdet odinw --fine-tune` for the quick recipes' frozen backbones: a quarter of an hour a set on one
 # core. Few sizes are used, so that cached features are met again.
 INPUT:
   MIN_SIZE_TRAIN: [448, 576]

@@ -2,6 +2,8 @@
 _BASE_: ../base/demo_scenes.yaml
 OUTPUT_DIR: output/demo
 TEXT:
+  # BERT's last states put all shape names so close that an untrained one often fires by luck.
+  STATES: mixed
   CACHE: true
 MODEL:
   FUSION: {CHANNELS: 48, NUM_CONVS: 1}
@@ -17,8 +19,6 @@ MODEL:
     IN_FEATURES: [fused, res4]
     BATCH_SIZE_PER_IMAGE: 24
     POSITIVE_FRACTION: 0.5
-    # Among twelve classes, an untrained name's faint guesses would often be right by luck.
-    SCORE_THRESH_TEST: 0.3
   ROI_BOX_HEAD: {NAME: LightHead, POOLER_RESOLUTION: 4, FC_DIM: 128}
 MMCDET:
   NUM_REGIONS: 8

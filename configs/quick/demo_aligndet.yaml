@@ -6,7 +6,7 @@ DATASETS:
   GROUNDING: [demo_grounding]
 TEXT:
   PROMPTS: ["{}"]
-  CACHE: true
+  STATES: static
 MODEL:
   METHOD: AlignDet
   META_ARCHITECTURE: TextATSS
@@ -16,7 +16,6 @@ MODEL:
     IN_FEATURES: [p3, p4]
     ANCHOR_SCALE: 5.0
     NUM_CONVS: 1
-    SCORE_THRESH_TEST: 0.3  # as in demo.yaml
 ALIGNDET:
   CAPTIONS: {CONCEPTS: [phrases, nouns]}
   PROPOSALS: {COUNT: 30}

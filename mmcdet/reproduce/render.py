@@ -28,9 +28,11 @@ class Figure:
 
     @property
     def interval(self) -> list[float]:
-        return (
-            [] if self.resampled is None else np.nanpercentile(self.resampled, [2.5, 97.5]).tolist()
-        )
+        """Centred on the value: repeated images raise AP's precision envelope, and so its mean."""
+        if self.resampled is None:
+            return []
+        errors = self.resampled - np.nanmean(self.resampled)
+        return (self.value + np.nanpercentile(errors, [2.5, 97.5])).tolist()
 
     def __sub__(self, other: "Figure") -> "Figure":
         if self.resampled is None or other.resampled is None:

@@ -82,11 +82,17 @@ class TextEncoder(nn.Module, ABC):
     @torch.no_grad()
     def fingerprint(self) -> torch.Tensor:
         """(D,) Tells encoders apart by what they compute, wherever their files lie."""
-        states = self._encode_batch([self.tokenize("two dogs under an umbrella")]).states
+        states = self.encode_captions(["two dogs under an umbrella"]).states
         return F.normalize(states[0].mean(dim=0), dim=0).cpu()
 
+    def encode_for_matching(self, texts: Sequence[TokenIds]) -> Tokens:
+        """In the space that regions are compared in. The teacher reads `encode`'s."""
+        return self.encode(texts)
+
     def encode_captions(self, captions: Sequence[str]) -> Tokens:
-        return self.encode([self.tokenize(caption)[: self.max_words] for caption in captions])
+        return self.encode_for_matching(
+            [self.tokenize(caption)[: self.max_words] for caption in captions]
+        )
 
     def mask(self, caption: str, spans: Sequence[tuple[int, int]]) -> tuple[TokenIds, int]:
         """Replace each character span by one mask token. Also gives the first one's position.
@@ -113,7 +119,7 @@ class TextEncoder(nn.Module, ABC):
         before, after = map(self.tokenize, prompt.split("{}"))
         room = max(self.max_words - len(before) - len(after), 1)
         name_ids = [ids[:room] for ids in name_ids]
-        tokens = self.encode([before + ids + after for ids in name_ids])
+        tokens = self.encode_for_matching([before + ids + after for ids in name_ids])
         spans = [(len(before) + 1, len(before) + 1 + len(ids)) for ids in name_ids]
         return F.normalize(self._pool(tokens, torch.tensor(spans, device=self.device)), dim=-1)
 
@@ -134,20 +140,23 @@ class TextEncoder(nn.Module, ABC):
             self._cache.popitem(last=False)
         return Tokens(states, torch.tensor([len(ids) + 2 for ids in texts], device=self.device))
 
-    def _encode_batch(self, texts: Sequence[TokenIds]) -> Tokens:
+    def _encode_batch(
+        self, texts: Sequence[TokenIds], embedding: nn.Module | None = None
+    ) -> Tokens:
         longest = max(map(len, texts))
         rows = [(self.start_id, *ids, self.end_id) + (0,) * (longest - len(ids)) for ids in texts]
         ids = torch.tensor(rows, device=self.device)
         lengths = torch.tensor([len(text) + 2 for text in texts], device=self.device)
         is_token = torch.arange(longest + 2, device=self.device) < lengths[:, None]
-        return Tokens(self._states(ids, is_token).float() * is_token[..., None], lengths)
+        states = self._states(ids, is_token) if embedding is None else embedding(ids)
+        return Tokens(states.float() * is_token[..., None], lengths)
 
 
 class BertEncoder(TextEncoder):
     """A name's vector is the mean over its own word pieces."""
 
     def __init__(
-        self, model: str, static: bool, prompts: Sequence[str], max_tokens: int, cache: bool = False
+        self, model: str, states: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
     ) -> None:
         from transformers import AutoTokenizer, BertModel, logging
 
@@ -161,14 +170,19 @@ class BertEncoder(TextEncoder):
         self._tokenizer.encode_special_tokens = True
         bert = BertModel.from_pretrained(model, add_pooling_layer=False)
         self.width = bert.config.hidden_size
-        self.static = static
-        self.network = bert.get_input_embeddings() if static else bert
+        self.states = states
+        self.network = bert.get_input_embeddings() if states == "static" else bert
 
     def tokenize(self, text: str) -> TokenIds:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def encode_for_matching(self, texts: Sequence[TokenIds]) -> Tokens:
+        if self.states == "mixed":
+            return self._encode_batch(texts, self.network.get_input_embeddings())
+        return self.encode(texts)
+
     def _states(self, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
-        if self.static:
+        if self.states == "static":
             return self.network(ids)
         return self.network(input_ids=ids, attention_mask=is_token).last_hidden_state
 
@@ -214,8 +228,8 @@ class ClipEncoder(TextEncoder):
 def build_text_encoder(cfg: CfgNode, device: torch.device) -> TextEncoder:
     """A frozen encoder is loaded once, and keeps its caches from stage to stage."""
     text = cfg.TEXT
-    if text.ENCODER == "clip" and text.STATES == "static":
-        raise UserError("TEXT.STATES static is for BERT. Use contextual with CLIP.")
+    if text.ENCODER == "clip" and text.STATES != "contextual":
+        raise UserError(f"TEXT.STATES {text.STATES} is for BERT. Use contextual with CLIP.")
     if text.TRAINABLE and text.CACHE:
         raise UserError("TEXT.CACHE needs a frozen encoder. Turn it or TEXT.TRAINABLE off.")
     settings = (text.ENCODER, text.MODEL, text.STATES, tuple(text.PROMPTS), text.MAX_TOKENS)
@@ -234,7 +248,7 @@ def _load(
 ) -> TextEncoder:
     try:
         encoder = (
-            BertEncoder(model, states == "static", prompts, max_tokens, cache)
+            BertEncoder(model, states, prompts, max_tokens, cache)
             if kind == "bert"
             else ClipEncoder(model, prompts, max_tokens, cache)
         )
