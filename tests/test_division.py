@@ -55,8 +55,11 @@ CASES = {
 @pytest.fixture(scope="module")
 def configs(tiny_config_file):
     # At a scale of 50 a random model's gradients reach 80, where float32's own steps are 1e-5 wide.
+    # Bottlenecks of two channels also magnify rounding, to 3e-5; at eight it is 1e-6.
     return {
-        case: tiny_config_file(name, MODEL__CLASSIFIER__SCALE=5, **changes)
+        case: tiny_config_file(
+            name, MODEL__CLASSIFIER__SCALE=5, MODEL__RESNETS__WIDTH_PER_GROUP=8, **changes
+        )
         for case, (name, changes) in CASES.items()
     }
 

@@ -57,10 +57,10 @@ def _split_row(line: str) -> tuple[str, str]:
 
     The official files quote nothing, so a quote may open and never close: `csv` would eat rows.
     """
-    fields = [field.strip() for field in line.strip().split("\t")]
+    fields = [field.strip() for field in line.split("\t")]
     urls = [index for index, field in enumerate(fields) if _URL.fullmatch(_unquoted(field))]
     if not urls:
-        return " ".join(fields), ""
+        return " ".join(fields).strip(), ""
     caption = fields[: urls[-1]] or fields[1:2]  # any further columns are not the caption's
     return _unquoted(" ".join(caption)), _unquoted(fields[urls[-1]])
 

@@ -82,7 +82,7 @@ class TextEncoder(nn.Module, ABC):
     @torch.no_grad()
     def fingerprint(self) -> torch.Tensor:
         """(D,) Tells encoders apart by what they compute, wherever their files lie."""
-        states = self.encode_captions(["two dogs under an umbrella"]).states
+        states = self.encode_for_matching([self.tokenize("two dogs under an umbrella")]).states
         return F.normalize(states[0].mean(dim=0), dim=0).cpu()
 
     def encode_for_matching(self, texts: Sequence[TokenIds]) -> Tokens:
