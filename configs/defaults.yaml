@@ -16,7 +16,7 @@ DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
   TEST_CAPTIONS: []  # held-out captions, for the report's pictures and the teacher's accuracy
 
 DATALOADER:
-  NUM_WORKERS: 4  # per rank
+  NUM_WORKERS: 4  # per rank; at most one for each core
   FILTER_EMPTY_ANNOTATIONS: true  # leave out training images that have no box
   REPEAT_THRESHOLD: 0.0  # repeat images of classes that are in a smaller share of the images
   MAX_UNREADABLE_SHARE: 0.01  # unreadable training images are replaced, up to this share

@@ -74,11 +74,7 @@ def made_up_trainer(
         make_source(cfg, name, [_pictures(name, classes, folder)]) for name in cfg.SOLVER.SOURCES
     ]
     concepts = ConceptVocabulary(words(NUM_CONCEPTS), [])
-    trainer = Trainer(cfg, TrainingData(sources, classes, concepts, dict.fromkeys(classes, 1)))
-    for name, buffer in trainer.method.detector.named_buffers():
-        if name.endswith("conv3.norm.weight"):
-            buffer.fill_(0.25)  # or a random ResNet's activations double in every block
-    return trainer
+    return Trainer(cfg, TrainingData(sources, classes, concepts, dict.fromkeys(classes, 1)))
 
 
 def _pictures(source: str, classes: Sequence[str], folder: Path) -> Dataset:

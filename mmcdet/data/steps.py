@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,10 @@ class Share:
             fields["image"] = image.view(*fields["image"], 3).permute(2, 0, 1)
             fields["boxes"] = torch.from_numpy(fields["boxes"])
         vars(self).update(state, samples=[Sample(**fields) for fields in state["samples"]])
+
+
+def usable_workers(wanted: int) -> int:
+    return min(wanted, os.cpu_count() or 1)
 
 
 def share_of(total: int, rank: int, world_size: int) -> range:

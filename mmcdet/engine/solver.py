@@ -23,10 +23,12 @@ def rate_factor(solver: CfgNode, step: int, num_steps: int) -> float:
             return 0.5 * (1 + math.cos(math.pi * step / num_steps))
         return solver.GAMMA ** sum(step >= milestone for milestone in solver.STEPS)
 
-    warmup = min(solver.WARMUP_ITERS, num_steps)
+    warmup = solver.WARMUP_ITERS
     if step >= warmup:
         return decayed(step)
-    return solver.WARMUP_FACTOR + (decayed(warmup) - solver.WARMUP_FACTOR) * step / warmup
+    # Detectron2 squeezes the warm-up into a shorter run, which makes a few trial steps diverge.
+    peak = decayed(warmup) if warmup < num_steps else 1.0
+    return solver.WARMUP_FACTOR + (peak - solver.WARMUP_FACTOR) * step / warmup
 
 
 class Solver:

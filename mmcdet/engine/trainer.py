@@ -14,7 +14,7 @@ from detectron2.config import CfgNode
 from mmcdet.config import with_overrides
 from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData
-from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
+from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, usable_workers
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
@@ -134,7 +134,7 @@ class Trainer:
             self.steps,
             batch_size=None,
             sampler=range(self.step, self.num_steps),
-            num_workers=self.cfg.DATALOADER.NUM_WORKERS,
+            num_workers=usable_workers(self.cfg.DATALOADER.NUM_WORKERS),
             collate_fn=list,
             worker_init_fn=_outlive_sigterm,
         )

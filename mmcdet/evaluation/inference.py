@@ -10,7 +10,7 @@ from mmcdet.data.images import UnreadableImage
 from mmcdet.data.records import Dataset
 from mmcdet.data.samples import Sample, SampleMaker
 from mmcdet.data.sources import testing_sample_maker
-from mmcdet.data.steps import share_of
+from mmcdet.data.steps import share_of, usable_workers
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
@@ -35,7 +35,11 @@ def own_batches(
     """This rank's part of `batches`, which hold indices of records."""
     own = [batches[i] for i in share_of(len(batches), distributed.rank(), distributed.world_size())]
     loader = torch.utils.data.DataLoader(
-        _Batches(dataset, make_sample), None, sampler=own, num_workers=num_workers, collate_fn=list
+        _Batches(dataset, make_sample),
+        None,
+        sampler=own,
+        num_workers=usable_workers(num_workers),
+        collate_fn=list,
     )
     hidden = None if distributed.is_main() else True  # None: shown on a terminal only
     bar = tqdm(loader, dataset.name, leave=False, disable=hidden, unit="batch")

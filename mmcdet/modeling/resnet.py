@@ -10,6 +10,9 @@ from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 from mmcdet.errors import UserError
 
 BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+# Frozen norms normalise nothing. These keep a ResNet that starts from random weights finite.
+RESIDUAL_GAIN = 0.25
+PIXEL_SPREAD = 57.0
 
 
 def folded(conv: Conv2d) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,7 +58,7 @@ def resnet_stage(cfg: CfgNode, level: int) -> list[BottleneckBlock]:
         )
     count = BLOCKS_PER_STAGE[resnets.DEPTH][level - 2]
     out_channels = resnets.RES2_OUT_CHANNELS * widening
-    return ResNet.make_stage(
+    blocks = ResNet.make_stage(
         BottleneckBlock,
         count,
         stride_per_block=[1 if level == 2 else 2] + [1] * (count - 1),
@@ -66,14 +69,19 @@ def resnet_stage(cfg: CfgNode, level: int) -> list[BottleneckBlock]:
         norm="FrozenBN",
         stride_in_1x1=resnets.STRIDE_IN_1X1,
     )
+    for block in blocks:
+        block.conv3.norm.weight.fill_(RESIDUAL_GAIN)
+    return blocks
 
 
 @BACKBONE_REGISTRY.register()
 def build_folded_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FoldedResNet:
     resnets = cfg.MODEL.RESNETS
     last_level = int(max(resnets.OUT_FEATURES)[-1])
+    stem = BasicStem(input_shape.channels, resnets.STEM_OUT_CHANNELS, norm="FrozenBN")
+    stem.conv1.norm.weight.fill_(max(cfg.MODEL.PIXEL_STD) / PIXEL_SPREAD)
     return FoldedResNet(
-        BasicStem(input_shape.channels, resnets.STEM_OUT_CHANNELS, norm="FrozenBN"),
+        stem,
         [resnet_stage(cfg, level) for level in range(2, last_level + 1)],
         out_features=resnets.OUT_FEATURES,
         freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT,
