@@ -79,5 +79,5 @@ def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, which then zeroes them again for each layer."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # larger blocks would fragment the heap
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
