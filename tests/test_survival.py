@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import TINY_MODELS
 from PIL import Image
 from torch.testing import assert_close
 
@@ -69,7 +70,7 @@ def final_weights(folder):
     return content["model"], content["text_encoder"]["weights"] or {}
 
 
-@pytest.mark.parametrize("name", ["mmcdet/ovcoco_r50_c4.yaml", "aligndet/swin_t.yaml"])
+@pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_config_file, tmp_path):
     steps = 4 if name.startswith("mmcdet") else 12
     config = tiny_config_file(name, SOLVER__MAX_ITER=steps, DATALOADER__NUM_WORKERS=1)

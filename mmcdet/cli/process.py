@@ -22,6 +22,8 @@ def reporting_user_errors() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # whoever read the output has stopped, as `head` does
+        sys.exit(1)
     except OSError as error:
         if error.strerror is None:
             raise

@@ -25,6 +25,7 @@ Cells = Mapping[tuple[str, str], Cell | None]  # by the names of the row and the
 class Figure:
     value: float
     resampled: np.ndarray | None  # over the test images
+    lowest: float = 0.0  # that it could be
 
     @property
     def interval(self) -> list[float]:
@@ -32,12 +33,12 @@ class Figure:
         if self.resampled is None:
             return []
         errors = self.resampled - np.nanmean(self.resampled)
-        return (self.value + np.nanpercentile(errors, [2.5, 97.5])).tolist()
+        return (self.value + np.nanpercentile(errors, [2.5, 97.5])).clip(self.lowest, 100).tolist()
 
     def __sub__(self, other: "Figure") -> "Figure":
         if self.resampled is None or other.resampled is None:
             return Figure(self.value - other.value, None)
-        return Figure(self.value - other.value, self.resampled - other.resampled)
+        return Figure(self.value - other.value, self.resampled - other.resampled, -100)
 
     def __format__(self, style: str) -> str:
         interval = ", ".join(format(end, style) for end in self.interval)
