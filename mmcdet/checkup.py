@@ -134,7 +134,7 @@ def _time_stage(cfg: CfgNode, data: TrainingData) -> float:
         ),
     )
     if cfg.MODEL.BACKBONE.CACHE_GB:
-        logger.info("    (less, once the frozen backbone's features are all in the cache)")
+        logger.info("    (with the feature cache as it is now; an empty one is the slowest)")
     return step * trainer.num_steps
 
 
