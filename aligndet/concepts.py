@@ -3,6 +3,7 @@
 Shapes: K names, D text width.
 """
 
+import functools
 import random
 import re
 from collections.abc import Collection, Sequence
@@ -58,9 +59,15 @@ def grounding_concepts(text: SampleText, dictionary: Sequence[str], count: int) 
     """The grounded phrases, and concepts whose last word the caption does not have."""
     present = distinct(text.box_names)
     said = set(_words(" ".join([text.caption, *present])))
-    absent = [name for name in dictionary if said.isdisjoint(_words(name.partition("(")[0])[-1:])]
+    absent = [name for name in dictionary if _last_word(name) not in said]
     room = min(max(count - len(present), 0), len(absent))
     return distinct(present + random.Random(f"negatives {text.seed}").sample(absent, room))
+
+
+@functools.lru_cache(maxsize=2**16)  # every sample of a step asks about the same dictionary
+def _last_word(name: str) -> str | None:
+    words = _words(name.partition("(")[0])
+    return words[-1] if words else None
 
 
 def _words(text: str) -> list[str]:

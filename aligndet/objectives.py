@@ -16,6 +16,7 @@ from mmcdet.data.samples import Sample, SampleText
 from mmcdet.losses.attentive import pair_scores, text_to_image_loss
 from mmcdet.modeling.detector import added
 from mmcdet.modeling.method import Batch, Losses, Objective, Partial
+from mmcdet.modeling.padding import padded_ids
 from mmcdet.modeling.predictor import full_precision
 
 
@@ -32,10 +33,9 @@ class Questions:
     def build(
         cls, names: list[list[str]], pool: Sequence[str], vectors: torch.Tensor
     ) -> "Questions":
-        row_of, longest = {name: row for row, name in enumerate(pool)}, max(1, *map(len, names))
-        rows = [[row_of[name] for name in own] + [-1] * (longest - len(own)) for own in names]
-        ids = torch.tensor(rows, device=vectors.device)
-        return cls(names, vectors, ids.clamp(min=0), ids >= 0)
+        row_of = {name: row for row, name in enumerate(pool)}
+        rows = [[row_of[name] for name in own] for own in names]
+        return cls(names, vectors, *padded_ids(rows, vectors.device))
 
     @classmethod
     def embed(

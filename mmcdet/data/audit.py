@@ -23,7 +23,7 @@ class Audit:
 
 
 def audit_pictures(dataset: Dataset) -> Audit:
-    audit, size = Audit(), len(dataset.records)
+    audit = Audit()
     for record in dataset.records:
         objects, name = record.get("objects", []), picture_name(dataset, record)
         audit.counts.update(images=1, boxes=len(objects), captions=len(record.get("captions", [])))
@@ -39,7 +39,7 @@ def audit_pictures(dataset: Dataset) -> Audit:
             return str(error)
         return ""
 
-    indices = np.linspace(0, size - 1, min(size, MOST_DECODED)).astype(int).tolist()
+    indices = dataset.records.evenly_spaced(MOST_DECODED)
     with ThreadPoolExecutor() as pool:
         faults = tqdm(pool.map(fault_of, indices), dataset.name, len(indices), False, disable=None)
         audit.unreadable = list(filter(None, faults))

@@ -82,6 +82,10 @@ class RecordFile:
     def __iter__(self) -> Iterator[Record]:
         return map(self._decode, range(len(self)))
 
+    def evenly_spaced(self, count: int) -> list[int]:
+        """The indices of up to `count` records."""
+        return np.linspace(0, len(self) - 1, min(count, len(self))).astype(int).tolist()
+
     def __getstate__(self) -> dict[str, Path]:
         return {"path": self.path}  # a spawned worker maps the file again
 

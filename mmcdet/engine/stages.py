@@ -41,11 +41,10 @@ class Stage:
     def checkpoint(self) -> Path:
         return self.folder / "last.pth"
 
-    def steps_done(self) -> int:
-        return Checkpoint.read(self.checkpoint).training["step"] if self.checkpoint.exists() else 0
-
     def is_finished(self) -> bool:
-        return self.checkpoint.exists() and self.steps_done() >= self.num_steps
+        if not self.checkpoint.exists():
+            return False
+        return Checkpoint.read(self.checkpoint).training["step"] >= self.num_steps
 
 
 def plan_stages(cfg: CfgNode) -> list[Stage]:

@@ -50,13 +50,9 @@ def _embedded(picture: Image.Image, content: Illustration) -> Picture:
     return Picture(data_url(picture, "jpeg"), width, height, content)
 
 
-def _spread(size: int, count: int) -> list[int]:
-    return np.linspace(0, size - 1, min(count, size)).astype(int).tolist()
-
-
 def detection_gallery(dataset: Dataset, detections: Detections) -> Gallery:
     pictures, names = [], dataset.class_names
-    for index in _spread(len(dataset.records), PICTURES_WITH_DETECTIONS):
+    for index in dataset.records.evenly_spaced(PICTURES_WITH_DETECTIONS):
         try:
             picture = read_record_image(dataset, dataset.records[index])
         except UnreadableImage:  # a predictions file can be scored without the images
@@ -84,7 +80,7 @@ def detection_gallery(dataset: Dataset, detections: Detections) -> Gallery:
 def caption_gallery(model: TrainedModel, dataset: Dataset) -> Gallery:
     assert model.method is not None
     make_sample, pictures = held_out_caption_maker(model.cfg), []
-    for index in _spread(len(dataset.records), PICTURES_WITH_CAPTIONS):
+    for index in dataset.records.evenly_spaced(PICTURES_WITH_CAPTIONS):
         record = dataset.records[index]
         if content := model.method.illustrate(make_sample(dataset, record)):
             pictures.append(_embedded(read_record_image(dataset, record), content))

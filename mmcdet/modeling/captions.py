@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from mmcdet.data.samples import SampleText
+from mmcdet.modeling.padding import padded_ids
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder, Tokens
 from mmcdet.text.names import find_name
@@ -57,9 +58,7 @@ class CaptionBatch:
         cls, captions: list[Caption], concepts: ConceptVocabulary, vectors: torch.Tensor
     ) -> "CaptionBatch":
         rows = [[concepts.index[name] for name in caption.concepts] for caption in captions]
-        longest = max(1, *map(len, rows))
-        ids = torch.tensor([row + [-1] * (longest - len(row)) for row in rows]).to(vectors.device)
-        return cls(captions, ids.clamp(min=0), ids >= 0, vectors)
+        return cls(captions, *padded_ids(rows, vectors.device), vectors)
 
     def __getitem__(self, rows: list[int]) -> "CaptionBatch":
         captions = [self.captions[row] for row in rows]
