@@ -16,14 +16,14 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.structures import ImageList, Instances
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import generalized_box_iou_loss
+from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from aligndet.assignment import assign, centerness, centres_of, make_anchors
 from aligndet.focal import focal_loss_sum
 from aligndet.head import AtssHead, Cells, TextAlignment
-from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target
+from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target, detections
 from mmcdet.modeling.registries import build_backbone, shapes_of
-from mmcdet.modeling.selection import clip_boxes, select_detections
+from mmcdet.modeling.selection import best_after_nms, clip_boxes, top_indices
 
 BOX_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 
@@ -57,8 +57,9 @@ class TextATSS(OpenVocabularyDetector):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.strides = {name: self.backbone.output_shape()[name].stride for name in in_features}
-        self.naming_features = naming_features
+        shapes = self.backbone.output_shape()
+        self.strides = {name: shapes[name].stride for name in in_features}
+        self.naming_strides = {name: shapes[name].stride for name in naming_features}
         self.head = head
         self.alignment = alignment
         self.box_coder = Box2BoxTransform(BOX_WEIGHTS)
@@ -102,8 +103,11 @@ class TextATSS(OpenVocabularyDetector):
             make_anchors(features[name].shape[2:], stride, self.anchor_scale, self.device)
             for name, stride in self.strides.items()
         ]
-        naming_maps = [features[name] for name in self.naming_features]
-        return self.head([features[name] for name in self.strides], naming_maps, torch.cat(anchors))
+        levels, naming_maps = (
+            [(features[name], stride) for name, stride in strides.items()]
+            for strides in (self.strides, self.naming_strides)
+        )
+        return self.head(levels, naming_maps, torch.cat(anchors))
 
     def decode(self, cells: Cells, images: Any, anchors: torch.Tensor) -> torch.Tensor:
         """(..., 4): the boxes that some anchors of some images predict."""
@@ -160,31 +164,49 @@ class TextATSS(OpenVocabularyDetector):
             "loss_centerness": self.centerness_weight * totals["centerness"] / positives,
         }
 
-    def _finders(self, images: ImageList) -> list[Finder]:
+    def batch_finders(self, images: ImageList) -> list[Finder]:
         cells = self.cells(images)
-        return [
-            functools.partial(self._find, cells, index, size)
-            for index, size in enumerate(images.image_sizes)
-        ]
+        return [_CellFinder(self, cells, i, size) for i, size in enumerate(images.image_sizes)]
 
-    def _find(
-        self,
-        cells: Cells,
-        image: int,
-        size: tuple[int, int],
-        vectors: torch.Tensor,
-        count: int,
-        with_masks: bool,
-    ) -> Instances:
-        probabilities = self.alignment(cells.naming_features[image], vectors).sigmoid_()
-        centred = cells.centerness[image].sigmoid()
+
+@dataclass
+class _CellFinder(Finder):
+    detector: TextATSS
+    cells: Cells
+    image: int
+    size: tuple[int, int]
+
+    def _probabilities(self, anchors: Any, class_vectors: torch.Tensor) -> torch.Tensor:
+        features = self.cells.naming_features[self.image][anchors]
+        return self.detector.alignment(features, class_vectors).sigmoid_()
+
+    def _boxes(self, anchors: torch.Tensor) -> torch.Tensor:
+        return clip_boxes(self.detector.decode(self.cells, self.image, anchors), self.size)
+
+    def find(self, class_vectors: torch.Tensor, count: int, with_masks: bool) -> Instances:
+        detector, cells = self.detector, self.cells
+        centred = cells.centerness[self.image].sigmoid()
         picked, first = [], 0
-        for level in probabilities.split(cells.level_sizes):
-            anchors, classes = (level > self.score_threshold).nonzero(as_tuple=True)
+        for level in self._probabilities(slice(None), class_vectors).split(cells.level_sizes):
+            anchors, classes = (level > detector.score_threshold).nonzero().unbind(dim=1)
             scores = level[anchors, classes] * centred[first + anchors]
-            scores, best = scores.topk(min(self.topk_per_level, len(scores)))
-            picked.append((first + anchors[best], classes[best], scores.sqrt()))
-            first += len(level)
+            best = top_indices(scores, detector.topk_per_level)
+            picked.append((first + anchors[best], classes[best], scores[best].sqrt()))
+            first = first + level.shape[0]
         anchors, classes, scores = (torch.cat(column) for column in zip(*picked, strict=True))
-        boxes = clip_boxes(self.decode(cells, image, anchors), size)
-        return select_detections(boxes, scores, classes, size, self.nms_threshold, count)
+        boxes = self._boxes(anchors)
+        kept = best_after_nms(boxes, scores, detector.nms_threshold, count, classes)
+        embeddings = F.normalize(cells.naming_features[self.image, anchors[kept]].float())
+        return detections(self.size, boxes[kept], scores[kept], classes[kept], embeddings)
+
+    def proposals(self, class_vectors: torch.Tensor, count: int) -> torch.Tensor:
+        """ATSS has none of its own. These are the boxes that score best for any class."""
+        scores = self._probabilities(slice(None), class_vectors).amax(dim=1)
+        scores *= self.cells.centerness[self.image].sigmoid()
+        boxes = self._boxes(torch.arange(len(scores), device=scores.device))
+        return boxes[best_after_nms(boxes, scores, self.detector.nms_threshold, count)]
+
+    def name(self, boxes: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        """By the cell whose predicted box fits each best."""
+        predicted = self._boxes(torch.arange(len(self.cells.anchors), device=boxes.device))
+        return self._probabilities(box_iou(boxes, predicted).argmax(dim=1), class_vectors)

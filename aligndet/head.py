@@ -51,7 +51,8 @@ class TextAlignment(nn.Module):
     def forward(self, features: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """(..., A, C), (..., K, D) -> (..., A, K)"""
         with full_precision(vectors):
-            return features.float() @ self.project(vectors).mT + self.bias(vectors).mT
+            weights, biases = self.project(vectors), self.bias(vectors)
+            return features.float() @ weights.transpose(-1, -2) + biases.transpose(-1, -2)
 
 
 class AtssHead(nn.Module):
@@ -64,16 +65,23 @@ class AtssHead(nn.Module):
 
     def forward(
         self,
-        maps: Sequence[torch.Tensor],
-        naming_maps: Sequence[torch.Tensor],
+        levels: Sequence[tuple[torch.Tensor, int]],
+        naming_maps: Sequence[tuple[torch.Tensor, int]],
         anchors: torch.Tensor,
     ) -> Cells:
-        """`naming_maps` reach the text directly, which saves a small tower from relearning them."""
+        """Each map comes with its stride. `naming_maps` reach the text directly, which saves a
+        small tower from relearning them."""
+        maps, strides = zip(*levels, strict=True)
         sizes = [(level.shape[2], level.shape[3]) for level in maps]
         class_features = by_cell([self.class_tower(level) for level in maps])
         box_maps = [self.box_tower(level) for level in maps]
         geometry = [self.geometry(level).float() for level in box_maps]
-        naming = [by_cell([_resized(source, size) for size in sizes]) for source in naming_maps]
+        naming = [
+            by_cell(
+                [_resized(source, size, s // own) for size, s in zip(sizes, strides, strict=True)]
+            )
+            for source, own in naming_maps
+        ]
         return Cells(
             class_features=class_features,
             box_features=by_cell(box_maps),
@@ -89,12 +97,12 @@ class AtssHead(nn.Module):
         )
 
 
-def _resized(source: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
-    """(B, C, H, W), with every cell standardised and scaled."""
-    if source.shape[2:] != size:
-        source = F.interpolate(
-            source, size, mode="area" if size[0] < source.shape[2] else "bilinear"
-        )
-    width = source.shape[1]
+def _resized(source: torch.Tensor, size: tuple[int, int], shrink: int) -> torch.Tensor:
+    """(B, C, H, W) on a level whose stride is `shrink` times its own, or finer if that is 0."""
+    width = int(source.shape[1])
+    if shrink > 1:
+        source = F.avg_pool2d(source, shrink, ceil_mode=True)
+    elif shrink == 0:
+        source = F.interpolate(source, size, mode="bilinear")
     gain = source.new_full([width], NAMING_MAP_NORM / math.sqrt(width))
     return F.layer_norm(source.permute(0, 2, 3, 1), [width], gain).permute(0, 3, 1, 2)

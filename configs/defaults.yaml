@@ -18,6 +18,7 @@ DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
 DATALOADER:
   NUM_WORKERS: 4  # per rank; at most one for each core
   FILTER_EMPTY_ANNOTATIONS: true  # leave out training images that have no box
+  DROP_TEST_PICTURES: false  # leave out training pictures that have the bytes of a test picture
   REPEAT_THRESHOLD: 0.0  # repeat images of classes that are in a smaller share of the images
   MAX_UNREADABLE_SHARE: 0.01  # unreadable training images are replaced, up to this share
 
@@ -53,12 +54,14 @@ TEXT:
 CONCEPTS:
   MIN_COUNT: 5  # rarer concepts stay in the caption as words, but are never a target
   ADD_TEST_NAMES: false  # add the test classes' names and synonyms; results record it
+  EXTRA_NAMES: []  # add these; the model also looks for them when it is given no classes
 
 MODEL:
   METHOD: MMCDet  # what trains the detector
   META_ARCHITECTURE: TextRCNN  # the detector
   DEVICE: auto  # the best one present, or any PyTorch device
   WEIGHTS: ""  # a checkpoint of this project, or a ResNet's in Detectron2's or torchvision's layout
+  KEEP_START: false  # keep WEIGHTS in the checkpoint, to find the classes that this run does not teach
   MASK_ON: false  # TextRCNN: also predict masks, learned from the boxes that have polygons
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
@@ -128,6 +131,7 @@ MODEL:
     BBOX_REG_WEIGHTS: [10.0, 10.0, 5.0, 5.0]
     FC_DIM: 256  # LightHead and FullyConnectedHead
     DROPOUT: 0.0  # LightHead only
+    PREDICT_IOU: false  # also learn how well each box fits, whatever its class, and score by that too
     USE_FED_LOSS: false  # for LVIS: only a sample of the classes are negatives
     FED_LOSS_NUM_CLASSES: 50
     FED_LOSS_GROUP: 8  # images that share a sample, as those of one GPU do in Detic
@@ -140,6 +144,12 @@ MODEL:
     CONV_DIM: 256
   CLASSIFIER:
     SCALE: 50.0  # logit = SCALE x cosine, in the classifier and in every caption loss
+  CLIP_NAMING:  # TextRCNN on a frozen CLIP ResNet: probability = detector's^(1 - w) x CLIP's^w
+    ENABLED: false
+    POOL: !choice [mean, attention]  # of the values of CLIP's attention pool, over the box
+    TEMPERATURE: 0.01
+    TRAINED_WEIGHT: 0.2  # w for the classes that had boxes
+    OTHER_WEIGHT: 0.65
 
 MMCDET:
   NUM_REGIONS: 128  # proposals per caption image

@@ -4,7 +4,6 @@ import datetime
 import logging
 import statistics
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from detectron2.config import CfgNode
@@ -20,8 +19,7 @@ from mmcdet.engine import distributed
 from mmcdet.engine.trainer import Trainer
 from mmcdet.errors import UserError
 from mmcdet.modeling.feature_cache import cache_features_on_disk
-from mmcdet.text.concepts import Mention
-from mmcdet.text.names import normalize_name
+from mmcdet.text.concepts import concept_of
 
 logger = logging.getLogger(__name__)
 
@@ -91,19 +89,11 @@ def _list(title: str, items: Sequence[str]) -> None:
 
 
 def _list_mentions(data: TrainingData, test: Dataset) -> None:
-    mentions = Counter(
-        concept.name
-        for source in data.sources
-        for dataset in source.datasets
-        for record in (dataset.records if source.name == "captions" else ())
-        for parsed in record["mentions"]
-        for concept in data.concepts.resolve(list(map(Mention.from_json, parsed)))
-    )
     logger.info(
         "\n%-30s %18s %17s", f"Classes of {test.name}", "images with boxes", "caption mentions"
     )
     for name in test.class_names:
-        counts = data.image_counts.get(name, 0), mentions[normalize_name(name.partition("(")[0])]
+        counts = data.image_counts.get(name, 0), data.concepts.counts.get(concept_of(name), 0)
         logger.info("  %-28s %18d %17d", name + " (novel)" * (name in test.novel), *counts)
 
 

@@ -1,5 +1,16 @@
 """The one exception that commands show without a traceback."""
 
+import importlib.util
+
+NO_DETECTRON2 = """Detectron2 is not installed, and it is not on PyPI. Install it with either of:
+  conda install -c conda-forge detectron2
+  pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2.git"""
+
 
 class UserError(Exception):
     """A fault in the user's input. The message names the file, the cause and the fix."""
+
+
+def require_detectron2() -> None:
+    if importlib.util.find_spec("detectron2") is None:
+        raise UserError(NO_DETECTRON2)

@@ -11,7 +11,7 @@ from mmcdet.data.sources import check_inputs
 from mmcdet.engine import distributed
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.run_folder import claim_run_folder, clear_run_folder, record_config
-from mmcdet.engine.stages import has_steps_left, plan_stages, run_stages
+from mmcdet.engine.stages import has_steps_left, plan_stages, run_stages, write_final_model
 from mmcdet.engine.trained import TrainedModel, testing_overrides
 from mmcdet.evaluation.evaluate import Evaluation, evaluate_model
 from mmcdet.evaluation.report import write_report
@@ -38,6 +38,10 @@ def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) 
             results[stage.name] = evaluation.results
         if distributed.is_main():
             folder = Path(cfg.OUTPUT_DIR)
+            if fitted := [
+                r["threshold"] for r in evaluation.results.values() if r.get("threshold")
+            ]:
+                write_final_model(stages[-1], fitted[0]["score"])
             write_json(folder / "results.json", evaluation.results, indent=1)
             ends = {stage.name: stage.offset + stage.num_steps for stage in stages}
             config = (folder / "config.yaml").read_text(encoding="utf-8")

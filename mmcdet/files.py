@@ -1,12 +1,13 @@
 """Writing files safely, and the on-disk cache of derived files."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,26 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def files_below(folder: Path, suffixes: Container[str]) -> list[Path]:
+    """Sorted, at any depth. Hidden files, such as the ._a.jpg that macOS adds, are left out."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(file for file in found if file.suffix.lower() in suffixes)
+
+
+def new_folder(kind: str) -> Path:
+    """output/<kind>-N. It is made at once, so that two commands cannot choose the same."""
+    Path("output").mkdir(exist_ok=True)
+    number = 1
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("output") / f"{kind}-{number}").mkdir()
+            return folder
+        number += 1
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` on success, so no reader sees half a file."""
@@ -42,17 +63,37 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_text(path: Path) -> str:
+    """Of UTF-8, or of the UTF-16 that Windows calls Unicode; with or without a BOM."""
     try:
-        # Given bytes, json handles BOMs and UTF-16.
-        return json.loads(path.read_bytes(), object_hook=object_hook)
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path.") from error
-    except (json.JSONDecodeError, UnicodeError) as error:
-        raise UserError(f"{path} is not UTF-8 JSON: {error}. Export it again.") from error
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def text_lines(path: Path) -> Iterator[str]:
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not JSON: {error}. Export it again.") from error
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """While millions of records are made, the collector would walk them all again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def text_lines(path: Path) -> Generator[str]:
     """Of UTF-8, or of the UTF-16 that spreadsheets call Unicode text."""
     with path.open("rb") as file:
         start = file.read(2**16)

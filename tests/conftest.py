@@ -140,6 +140,14 @@ TINY_RESNET_AND_TEACHER = {
     "MMCDET.TEACHER.REGIONS_PER_CONCEPT": 3,
 }
 TINY_MODELS = {
+    "quick/coco_mini_best.yaml": {
+        "MODEL.TIMM.OPTIONS": ["width_factor", 0.125, "zero_init_last", False],
+        "MODEL.FUSION.CHANNELS": 16,
+        "MODEL.CENTERNET.SIZE_RANGES": [[0, 20], [15, 40], [30, 1000]],
+        "MODEL.CENTERNET.POST_NMS_TOPK_TEST": 12,
+        "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+        "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+    },
     "aligndet/swin_t.yaml": {
         "MODEL.TIMM.NAME": "test_resnet",
         "MODEL.TIMM.OPTIONS": [],
@@ -180,13 +188,14 @@ TINY_MODELS = {
 
 
 @pytest.fixture(scope="session")
-def tiny_config_file(tiny_settings, tmp_path_factory):
+def tiny_config_file(tiny_settings, tiny_clip, tmp_path_factory):
     """Writes a paper's config with a toy model, and gives its path."""
     from mmcdet.config import load_config
 
     def write(name="mmcdet/ovcoco_r50_c4.yaml", **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}
-        overrides = tiny_settings | TINY_MODELS[name] | changes
+        clip = {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip} if "best" in name else {}
+        overrides = tiny_settings | clip | TINY_MODELS[name] | changes
         cfg = load_config(name, [item for pair in overrides.items() for item in pair])
         path = tmp_path_factory.mktemp("config") / "tiny.yaml"
         path.write_text(yaml.safe_dump(yaml.safe_load(cfg.dump())))

@@ -23,7 +23,6 @@ from mmcdet.config import (
     stage_config,
     with_overrides,
 )
-from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.sources import load_training_data
 from mmcdet.engine.trainer import Trainer
 from mmcdet.errors import UserError
@@ -69,6 +68,8 @@ def take_a_step(tiny_settings, tiny_clip):
             settings |= {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip}
         if "swin" in cfg.MODEL.TIMM.NAME:
             settings["MODEL.TIMM.OPTIONS"] = cfg.MODEL.TIMM.OPTIONS + SMALL_SWIN
+        elif "clip" in cfg.MODEL.TIMM.NAME:
+            settings |= TINY_MODELS["quick/coco_mini_best.yaml"]
         else:
             settings["MODEL.TIMM.OPTIONS"] = ["channels", [16, 16, 16, 16]]
         cfg = with_overrides(
@@ -137,6 +138,10 @@ def test_no_config_key_is_ignored(take_a_step, tiny_config_file, tmp_path, monke
             cfg = load_config(name, ["SEED", 1])
             take_a_step(stage_config(cfg, cfg.STAGES[-1]))
     main(["train", "--config-file", tiny_config_file(), "--output", str(tmp_path / "run")])
+    onward = tiny_config_file(
+        MODEL__WEIGHTS=str(tmp_path / "run/model_final.pth"), STAGES=["boxes"]
+    )
+    main(["train", "--config-file", onward, "--output", str(tmp_path / "onward")])
     lvis = {
         "images": [
             {"id": 1, "file_name": "", "neg_category_ids": [], "not_exhaustive_category_ids": []}
@@ -250,8 +255,8 @@ def test_a_resampling_scores_as_the_data_set_with_those_copies(tmp_path):
     def load(truth, rows):
         (tmp_path / "truth.json").write_text(json.dumps(truth))
         (tmp_path / "rows.json").write_text(json.dumps(rows))
-        dataset = load_test_boxes(DataSpec("", "", str(tmp_path / "truth.json"), novel=["class 1"]))
-        return dataset, read_predictions(tmp_path / "rows.json", dataset)
+        spec = DataSpec("", "", str(tmp_path / "truth.json"), novel=["class 1"])
+        return read_predictions(tmp_path / "rows.json", spec)
 
     truth = made_up_truth()
     rows = [

@@ -16,6 +16,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from mmcdet.cli import main
+from mmcdet.config import load_config
 from mmcdet.data.images import UnreadableImage, read_image
 from mmcdet.engine.progress import read_metrics
 
@@ -72,7 +73,7 @@ def final_weights(folder):
 
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_config_file, tmp_path):
-    steps = 4 if name.startswith("mmcdet") else 12
+    steps = 12 // len(load_config(name).STAGES)
     config = tiny_config_file(name, SOLVER__MAX_ITER=steps, DATALOADER__NUM_WORKERS=1)
     main(command(config, tmp_path / "unbroken"))
     resume = command(config, tmp_path / "broken", "--resume")

@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 import torch
+from conftest import TINY_MODELS
 from torch.testing import assert_close
 
 from mmcdet.cli import main
@@ -244,3 +245,18 @@ def test_imagenet_weights_with_caffe2_names_load(config, tmp_path):
     (tmp_path / "R.pkl").write_bytes(pickle.dumps(blobs, protocol=2))
     with pytest.raises(UserError, match=r"has no .*res5.1.conv2"):
         load_imagenet_weights(detector, *read_imagenet_weights(str(tmp_path / "R.pkl")))
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_a_step_under_autocast_gives_nearly_the_same_loss(name, tiny_trainer, monkeypatch):
+    """Runs never use autocast on a CPU. Here it shows dtype faults where there is no GPU."""
+
+    def first_step():
+        trainer = tiny_trainer(name, SOLVER__MIXING="together", MMCDET__TEACHER__DROPOUT=0)
+        return trainer.take_step(trainer.steps[0])
+
+    exact = first_step()
+    monkeypatch.setattr("mmcdet.engine.solver._autocast_dtype", lambda *_: torch.bfloat16)
+    rough = first_step()
+    assert rough["total_loss"] != exact["total_loss"]
+    assert rough["total_loss"] == pytest.approx(exact["total_loss"], rel=0.1)

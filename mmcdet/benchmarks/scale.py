@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmcdet.benchmarks.timing import peak_gb, seconds_of
+from mmcdet.benchmarks.timing import CPU, peak_gb, seconds_of
 from mmcdet.benchmarks.training import Bench
 from mmcdet.config import load_config
 from mmcdet.data.catalog import DataSpec
@@ -18,7 +18,6 @@ from mmcdet.evaluation.protocols import FIXED_AP_CLASSES_PER_PASS, LVIS_DETECTIO
 from mmcdet.evaluation.scoring import score_detections
 from mmcdet.losses.attentive import pair_scores, text_to_image_loss
 
-CPU = torch.device("cpu")
 MINIVAL_IMAGES, LVIS_CLASSES = 4809, 1203
 
 

@@ -1,11 +1,12 @@
 """The baseline: our C4 network assembled from stock Detectron2, as Detic runs it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from detectron2.config import get_cfg
+from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
 from detectron2.structures import Boxes, Instances
@@ -43,7 +44,17 @@ class _SigmoidOutputs(FastRCNNOutputLayers):
         return predictions[0].sigmoid().split([len(p) for p in proposals])
 
 
-def stock_copy(ours: TextRCNN) -> GeneralizedRCNN:
+def stock_outputs(cfg: CfgNode, stage: Any, class_vectors: torch.Tensor) -> FastRCNNOutputLayers:
+    """Detic's predictor, with the weights of one of our `BoxStage`s."""
+    outputs = _SigmoidOutputs(cfg, stage.head.class_width)
+    classifier = copy.deepcopy(stage.classifier)
+    outputs.cls_score = _TextLogits(classifier.linear, class_vectors, classifier.scale)
+    outputs.bbox_pred = copy.deepcopy(stage.regressor)
+    outputs.box2box_transform = stage.box_coder
+    return outputs
+
+
+def stock_c4(ours: TextRCNN) -> GeneralizedRCNN:
     """With the same weights. Detectron2's defaults are the C4 recipe's."""
     cfg = get_cfg()
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(ours.class_names)
@@ -51,20 +62,10 @@ def stock_copy(ours: TextRCNN) -> GeneralizedRCNN:
     cfg.MODEL.PIXEL_STD = ours.pixel_std.flatten().tolist()
     stock: Any = GeneralizedRCNN(cfg)
     stage: Any = ours.roi_heads.stages[0]
-    outputs = _SigmoidOutputs(cfg, stage.head.class_width)
-    linear = nn.Linear(stage.classifier.linear.in_features, stage.classifier.linear.out_features)
-    outputs.cls_score = _TextLogits(linear, ours.class_vectors, stage.classifier.scale)
-    width = stage.head.box_width
-    outputs.bbox_pred = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 4))
-    stock.roi_heads.box_predictor = outputs
-    for theirs, source in (
-        (stock.backbone, ours.backbone),
-        (stock.proposal_generator, ours.proposal_generator),
-        (stock.roi_heads.res5, stage.head.res5),
-        (linear, stage.classifier.linear),
-        (outputs.bbox_pred, stage.regressor),
-    ):
-        theirs.load_state_dict(source.state_dict())
+    stock.roi_heads.box_predictor = stock_outputs(cfg, stage, ours.class_vectors)
+    stock.backbone.load_state_dict(ours.backbone.state_dict())
+    stock.proposal_generator.load_state_dict(ours.proposal_generator.state_dict())
+    stock.roi_heads.res5.load_state_dict(stage.head.res5.state_dict())
     return stock.to(ours.device)
 
 

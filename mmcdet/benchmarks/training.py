@@ -1,4 +1,4 @@
-"""Steps and inference of the papers' models. Data loading is left out."""
+"""Training steps of the papers' models. Data loading is left out."""
 
 import dataclasses
 import functools
@@ -11,14 +11,15 @@ import torch
 from detectron2.utils.events import EventStorage
 
 from mmcdet.benchmarks.made_up import made_up_share, made_up_trainer
-from mmcdet.benchmarks.stock_c4 import stock_copy, stock_inputs, stock_regions
-from mmcdet.benchmarks.timing import race
+from mmcdet.benchmarks.stock_c4 import stock_c4, stock_inputs, stock_regions
+from mmcdet.benchmarks.timing import arithmetic_percent, race
 from mmcdet.config import load_config
 from mmcdet.data.steps import Share
 from mmcdet.engine.trainer import Trainer
 from mmcdet.modeling.method import Batch
 
-OVCOCO = "mmcdet/ovcoco_r50_c4.yaml"
+OVCOCO, OVLVIS = "mmcdet/ovcoco_r50_c4.yaml", "mmcdet/ovlvis_centernet2.yaml"
+ALIGNDET = "aligndet/swin_t.yaml"
 # Images in each source: the papers' counts, which fix AlignDet's number of steps.
 ALIGNDET_IMAGES = {"boxes": 660_000, "grounding": 770_000, "captions": 15_000_000}
 
@@ -38,7 +39,7 @@ class Bench:
 def _stock_step(trainer: Trainer, shares: Sequence[Share]) -> Any:
     """The stock detector, under the same teacher, caption losses and autocast as ours."""
     method: Any = trainer.method
-    stock = stock_copy(method.detector).train()
+    stock = stock_c4(method.detector).train()
     weights = [w for w in [*stock.parameters(), *method.extras.parameters()] if w.requires_grad]
     optimizer = torch.optim.SGD(weights, lr=0, momentum=0.9, weight_decay=1e-4)
     label_of = {name: label for label, name in enumerate(method.detector.class_names)}
@@ -77,24 +78,47 @@ def ovcoco_step(bench: Bench) -> dict[str, float]:
     return _race_steps(bench.trainer(OVCOCO, "stage2", 48), bench.repeats)
 
 
-@torch.no_grad()
-def c4_inference(bench: Bench) -> dict[str, float]:
-    """R50-C4, detection of 80 classes in an 800x1067 image, in float32."""
-    trainer = bench.trainer(OVCOCO, "boxes", 80, "SOLVER.IMS_PER_BATCH", 1)
-    ours: Any = trainer.method.detector.eval()
-    stock, inputs = (
-        stock_copy(ours).eval(),
-        [{"image": made_up_share(trainer.data.sources[0]).samples[0].image}],
-    )
-    scores: dict[str, torch.Tensor] = {}
-    runners = {
-        name: lambda name=name, model=model: scores.update(
-            {name: model(inputs)[0]["instances"].scores}
-        )
-        for name, model in (("ours", ours), ("stock", stock))
-    }
-    results = race(runners, ours.device, bench.repeats)
-    return results | {"score difference": (scores["ours"] - scores["stock"]).abs().max().item()}
+def _small_steps(bench: Bench, config: str, stage: str, num_classes: int) -> dict[str, float]:
+    sizes = ("SOLVER.IMS_PER_BATCH", 2, "SOLVER.CAPTIONS_PER_BATCH", 8)
+    trainer, results = bench.trainer(config, stage, num_classes, *sizes), {}
+    device = trainer.method.detector.device
+    for share in map(made_up_share, trainer.data.sources):
+        step = functools.partial(trainer.take_step, [share])
+        results |= race({share.source: step}, device, bench.repeats)
+        if device.type == "cpu":
+            results[f"{share.source} arithmetic %"] = arithmetic_percent(step)
+    return results
+
+
+def centernet2_steps(bench: Bench) -> dict[str, float]:
+    """CenterNet2: a step on 2 images with boxes, and one on 8 with captions."""
+    return _small_steps(bench, OVLVIS, "stage2", 866)
+
+
+def atss_steps(bench: Bench) -> dict[str, float]:
+    """Swin-T ATSS: a step on 2 images with boxes, on 2 with phrases, and on 8 with captions."""
+    return _small_steps(bench, ALIGNDET, "train", 365)
+
+
+def teacher_share(bench: Bench) -> dict[str, float]:
+    """An eighth of OV-COCO's stage 2 step, and its text encoder, teacher and caption losses."""
+    sizes = ("SOLVER.IMS_PER_BATCH", 1, "SOLVER.CAPTIONS_PER_BATCH", 4)
+    trainer = bench.trainer(OVCOCO, "stage2", 48, *sizes)
+    method: Any = trainer.method
+    shares = list(map(made_up_share, trainer.data.sources))
+    with torch.no_grad():
+        regions = method.find_regions(shares[1].samples)
+    regions.vectors.requires_grad_()
+    whole = method.objectives["captions"]
+    text_only = dataclasses.replace(whole, find_regions=lambda _: regions)
+
+    def step(objective: Any, own: Sequence[Share]) -> None:
+        method.objectives["captions"] = objective
+        trainer.take_step(own)
+
+    runners = {"step": lambda: step(whole, shares), "text": lambda: step(text_only, shares[1:])}
+    results = race(runners, method.detector.device, bench.repeats)
+    return results | {"added %": 100 * results["text s"] / (results["step s"] - results["text s"])}
 
 
 def _recipe(config: str, num_classes: int, bench: Bench) -> dict[str, float]:
@@ -123,9 +147,9 @@ def recipe_ovcoco(bench: Bench) -> dict[str, float]:
 
 def recipe_ovlvis(bench: Bench) -> dict[str, float]:
     """The steps of mmcdet/ovlvis_centernet2.yaml, on one device."""
-    return _recipe("mmcdet/ovlvis_centernet2.yaml", 866, bench)
+    return _recipe(OVLVIS, 866, bench)
 
 
 def recipe_aligndet(bench: Bench) -> dict[str, float]:
     """The steps of aligndet/swin_t.yaml, on one device."""
-    return _recipe("aligndet/swin_t.yaml", 365, bench)
+    return _recipe(ALIGNDET, 365, bench)

@@ -1,30 +1,41 @@
 """The `mmcdet` command. Each subcommand imports PyTorch only when it runs, so --help is instant."""
 
 import argparse
-import importlib.util
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
-from mmcdet.cli import benchmark, check, demo, evaluate, import_detic, odinw, reproduce, train
+from mmcdet.cli import (
+    benchmark,
+    check,
+    demo,
+    evaluate,
+    export,
+    import_detic,
+    odinw,
+    predict,
+    reproduce,
+    train,
+)
 from mmcdet.cli.process import reporting_user_errors
-from mmcdet.errors import UserError
+from mmcdet.errors import require_detectron2
 
 COMMANDS = {
     "demo": demo,
     "train": train,
+    "predict": predict,
     "check": check,
     "eval": evaluate,
+    "export": export,
     "odinw": odinw,
     "reproduce": reproduce,
     "import-detic": import_detic,
     "benchmark": benchmark,
 }
 
-NO_DETECTRON2 = """Detectron2 is not installed, and it is not on PyPI. Install it with either of:
-  conda install -c conda-forge detectron2
-  pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2.git"""
-
 
 def main(argv: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch's large tensors on huge pages
     parser = argparse.ArgumentParser(
         "mmcdet", description="Train open-vocabulary object detectors from boxes and captions."
     )
@@ -32,13 +43,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-    # KEY VALUE pairs may stand on both sides of an option.
+    # Inputs and KEY VALUE pairs may stand on both sides of an option.
     args, rest = parser.parse_known_args(argv)
-    if rest and ("overrides" not in args or any(word.startswith("--") for word in rest)):
+    if any(word.startswith("--") for word in rest) or (
+        rest and not {"overrides", "inputs"} & {*vars(args)}
+    ):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
+    if "inputs" in args:
+        args.inputs += map(Path, rest)
+    elif rest:
         args.overrides += rest
     with reporting_user_errors():
-        if importlib.util.find_spec("detectron2") is None:
-            raise UserError(NO_DETECTRON2)
+        require_detectron2()
         COMMANDS[args.command].run(args)

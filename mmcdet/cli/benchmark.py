@@ -16,8 +16,20 @@ from mmcdet.files import write_json
 
 # Each with its module in mmcdet.benchmarks, and whether it would take hours without a GPU.
 BENCHMARKS = {
+    "start_up": ("plumbing", False),
+    "caption_parsing": ("plumbing", False),
+    "loading": ("plumbing", False),
+    "checkpoints": ("plumbing", False),
     "c4_box_step": ("training", False),
-    "c4_inference": ("training", False),
+    "teacher_share": ("training", False),
+    "centernet2_steps": ("training", False),
+    "atss_steps": ("training", False),
+    "c4_inference": ("inference", False),
+    "centernet2_inference": ("inference", False),
+    "atss_inference": ("inference", False),
+    "default_inference": ("inference", False),
+    "coco_scoring": ("scoring", False),
+    "lvis_scoring": ("scoring", False),
     "pair_loss": ("scale", False),
     "fixed_ap": ("scale", False),
     "caption_index": ("index", False),
@@ -58,8 +70,12 @@ def run(args: argparse.Namespace) -> None:
         concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
     ):
         for name in names:
-            about, report[name] = pool.submit(_measure, name, Path(folder), args).result()
-            figures = ", ".join(f"{key}: {value:.4g}" for key, value in report[name].items())
+            try:
+                about, report[name] = pool.submit(_measure, name, Path(folder), args).result()
+            except ModuleNotFoundError as error:
+                print(f"\n{name}: left out, since {error.name} is not installed.")
+                continue
+            figures = "\n  ".join(f"{key}: {value:.4g}" for key, value in report[name].items())
             print(f"\n{name}: {about}\n  {figures}", flush=True)
             if args.json:
                 write_json(args.json, report, indent=1)

@@ -1,15 +1,15 @@
-"""Score a checkpoint, or a predictions file, on a built-in data set or on COCO files."""
+"""Score a checkpoint, or a predictions file, on a built-in data set or on your own files."""
 
 import argparse
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
 from mmcdet.errors import UserError
+from mmcdet.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="such as ovcoco_val, or a YAML mapping of files; one with captions scores a teacher",
     )
-    data.add_argument("--boxes", metavar="X", help="a COCO instances file")
+    data.add_argument("--boxes", metavar="X", help="a COCO file, or a folder of YOLO or VOC labels")
     parser.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
-    parser.add_argument("--novel", metavar="A,B", help="classes of --boxes to score apart")
+    parser.add_argument(
+        "--novel", type=class_list, metavar="A,B", help="classes of --boxes to score apart"
+    )
     parser.add_argument(
         "--protocol", choices=["coco", "lvis", "lvis_fixed"], help="default: the data set's own"
     )
@@ -62,15 +64,14 @@ def _evaluate(args: argparse.Namespace) -> None:
     from mmcdet.evaluation.evaluate import evaluate_model, evaluate_predictions
     from mmcdet.evaluation.report import write_report
 
-    novel = [name.strip() for name in (args.novel or "").split(",") if name.strip()]
-    own = {"boxes": args.boxes, "images": args.images or "", "novel": novel}
+    own = {"boxes": args.boxes, "images": args.images or "", "novel": args.novel or []}
     specs = list(map(resolve_spec, args.dataset or [own]))
     specs = [dataclasses.replace(spec, protocol=args.protocol or spec.protocol) for spec in specs]
     check_present(
         dataclasses.replace(spec, images="") if args.predictions else spec for spec in specs
     )
     folder = distributed.gather(
-        args.output or (_new_folder() if distributed.is_main() else Path())
+        args.output or (new_folder("eval") if distributed.is_main() else Path())
     )[0]
     if args.predictions:
         if len(specs) > 1 or distributed.world_size() > 1:
@@ -90,14 +91,3 @@ def _evaluate(args: argparse.Namespace) -> None:
     if distributed.is_main():
         row = (args.weights or args.predictions).name
         write_report(folder, {row: evaluation.results}, evaluation.galleries)
-
-
-def _new_folder() -> Path:
-    """Made at once, so that two commands cannot choose the same."""
-    Path("output").mkdir(exist_ok=True)
-    number = 1
-    while True:
-        with contextlib.suppress(FileExistsError):
-            (folder := Path("output") / f"eval-{number}").mkdir()
-            return folder
-        number += 1

@@ -10,8 +10,13 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmcdet.errors import UserError
+
+if TYPE_CHECKING:
+    from mmcdet.inference.detector import Detector
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -34,8 +39,36 @@ def reporting_user_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+def class_list(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
 def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to replace")
+
+
+def add_detector_arguments(parser: argparse.ArgumentParser, device: str | None = None) -> None:
+    """With a `device`, the user has no choice of it."""
+    parser.add_argument("--weights", type=Path, required=True, metavar="W", help="a checkpoint")
+    parser.add_argument(
+        "--classes", type=class_list, metavar="A,B", help="any names; default: those trained on"
+    )
+    parser.add_argument(
+        "--threshold", type=float, metavar="T", help="default: the one fitted on validation data"
+    )
+    parser.add_argument(
+        "--set", nargs=2, action="extend", default=[], metavar=("KEY", "VALUE"), help="a config key"
+    )
+    if device is None:
+        parser.add_argument("--device", help="such as cpu or cuda:1; default: the best one present")
+    parser.set_defaults(device=device or "auto")
+
+
+def load_detector(args: argparse.Namespace) -> "Detector":
+    from mmcdet.inference.detector import Detector
+
+    prepare_process(quiet=False)
+    return Detector.load(args.weights, args.device, args.set)
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:

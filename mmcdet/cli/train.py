@@ -1,19 +1,38 @@
-"""Train every stage of a config, score each, and write a report."""
+"""Train on your own files or from a config, score the model, and write a report."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
+from mmcdet.errors import UserError
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config-file", required=True, metavar="F", help="a path, or a name like quick/demo.yaml"
+    own = parser.add_argument_group("your own data (no config is needed)")
+    own.add_argument("--boxes", metavar="X", help="a COCO file, or a folder of YOLO or VOC labels")
+    own.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
+    own.add_argument(
+        "--captions",
+        metavar="X",
+        help="COCO JSON, CSV, TSV or JSON Lines; or a folder or tar with a .txt for each picture",
     )
+    own.add_argument(
+        "--caption-images", metavar="DIR", help="the pictures of a captions file; default: --images"
+    )
+    own.add_argument(
+        "--novel", type=class_list, metavar="A,B", help="classes to learn without their boxes"
+    )
+    own.add_argument("--val-boxes", metavar="X", help="default: some pictures are held out")
+    own.add_argument("--val-images", metavar="DIR", help="default: --images")
+    own.add_argument(
+        "--weights", metavar="W", help="a checkpoint to fine-tune; it still finds what it found"
+    )
+    parser.add_argument("--config-file", metavar="F", help="a path, or a name like quick/demo.yaml")
     parser.add_argument("--output", metavar="DIR", help="the same as OUTPUT_DIR DIR")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--resume", action="store_true", help="go on from the folder's checkpoints")
@@ -33,9 +52,20 @@ def run(args: argparse.Namespace) -> None:
 
 def config_of(args: argparse.Namespace) -> "CfgNode":
     from mmcdet.config import load_config
+    from mmcdet.own_data import OwnFiles, own_data_config
 
-    output = ["OUTPUT_DIR", args.output] if args.output else []
-    return load_config(args.config_file, [*output, *args.overrides])
+    overrides = ["OUTPUT_DIR", args.output] * bool(args.output) + args.overrides
+    options = [field.name for field in dataclasses.fields(OwnFiles)]
+    given = {name: getattr(args, name) for name in options if getattr(args, name, None)}
+    if args.config_file and given.keys() <= {"weights"}:
+        weights = ["MODEL.WEIGHTS", args.weights, "MODEL.KEEP_START", True] if given else []
+        return load_config(args.config_file, weights + overrides)
+    if not {"boxes", "images"} <= given.keys():
+        raise UserError("Give --boxes and --images, or a --config-file without other data.")
+    for option, needed in (("val_images", "val_boxes"), ("caption_images", "captions")):
+        if option in given and needed not in given:
+            raise UserError(f"--{option} needs --{needed}.".replace("_", "-"))
+    return own_data_config(OwnFiles(**given), args.config_file, overrides)
 
 
 def _train(args: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Looking a data set's pictures and boxes over before a run."""
 
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -47,20 +48,20 @@ def audit_pictures(dataset: Dataset) -> Audit:
     return audit
 
 
-def shared_pictures(test: Dataset, training: Dataset) -> list[str]:
-    """The test pictures whose very bytes are also trained on, under any name."""
+def twins(test: Dataset, training: Dataset) -> Iterator[tuple[int, Record]]:
+    """Each training picture's index with the test record that has its very bytes, if any does."""
     by_length: dict[int, list[Record]] = {}
     for record in test.records:
         by_length.setdefault(_length(test, record), []).append(record)
     by_length.pop(0, None)
-    return sorted(
-        {
-            picture_name(test, twin)
-            for record in training.records
-            for twin in by_length.get(_length(training, record), ())
-            if picture_bytes(test, twin) == picture_bytes(training, record)
-        }
-    )
+    for index, record in enumerate(training.records):
+        for twin in by_length.get(_length(training, record), ()):
+            if picture_bytes(test, twin) == picture_bytes(training, record):
+                yield index, twin
+
+
+def shared_pictures(test: Dataset, training: Dataset) -> list[str]:
+    return sorted({picture_name(test, twin) for _, twin in twins(test, training)})
 
 
 def _length(dataset: Dataset, record: Record) -> int:

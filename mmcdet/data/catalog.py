@@ -29,13 +29,14 @@ class DataSpec:
 
     name: str
     images: str
-    boxes: str = ""  # COCO or LVIS instances, a GoldG file, or Open Images' CSV
-    captions: str = ""  # COCO captions, a TSV file, or shards
+    boxes: str = ""  # COCO or LVIS instances, YOLO or VOC labels, GoldG, or Open Images' CSV
+    captions: str = ""  # COCO captions, a table, or shards
     classes: Sequence[str] = ()  # if given: only these, and only images that have one of them
     novel: Sequence[str] = ()  # their boxes are removed in training, and scored apart in testing
     rare_is_novel: bool = False  # LVIS's rare classes count as `novel`
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)  # names by category id
     subset: int = 0  # if not 0: train on so many images, balanced over the classes
+    held_out: int = 0  # if not 0: so many images are for testing, and only the rest for training
     protocol: str = ""  # one of PROTOCOLS; by default that of the files' format
     labels: str = ""  # Open Images: the image-level labels
     class_names: str = ""  # Open Images: the class descriptions

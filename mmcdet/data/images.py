@@ -10,6 +10,10 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mmcdet.errors import UserError
 
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jfif"}
+)
+
 
 class UnreadableImage(UserError):
     """A picture that is missing, damaged, or not the one that its annotations describe."""
@@ -30,10 +34,14 @@ def _opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
 def read_image(file: Path | IO[bytes], name: str) -> Image.Image:
     """An upright RGB picture."""
     with _opened(file, name) as stored:
-        picture = ImageOps.exif_transpose(stored)
-        if picture.mode.startswith("I"):  # `convert` would clip 16-bit grey, not scale it
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        return picture.convert("RGB")
+        return upright_rgb(stored)
+
+
+def upright_rgb(picture: Image.Image) -> Image.Image:
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # `convert` would clip 16-bit grey, not scale it
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return picture.convert("RGB")
 
 
 def upright_size(path: Path) -> list[int]:

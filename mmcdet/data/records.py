@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 6  # raise it when records change meaning
+INDEX_VERSION = 7  # raise it when records change meaning
 
 
 class Annotation(TypedDict):
@@ -45,6 +45,7 @@ class Category(TypedDict):
     frequency: NotRequired[str]  # LVIS: r, c or f
     synonyms: NotRequired[list[str]]
     images: NotRequired[int]  # that have a box of it
+    boxes: NotRequired[int]
 
 
 class RecordFile:

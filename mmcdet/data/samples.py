@@ -53,8 +53,14 @@ class SampleMaker:
 
     def __call__(self, dataset: Dataset, record: Record, seed: int = 0) -> Sample:
         """Size, crop, flip and caption are drawn from `seed`."""
-        rng = random.Random(seed)
-        picture = read_record_image(dataset, record)
+        sample = self.of_picture(read_record_image(dataset, record), record, seed)
+        sample.file = picture_name(dataset, record)
+        return sample
+
+    def of_picture(
+        self, picture: Image.Image, record: Record | None = None, seed: int = 0
+    ) -> Sample:
+        rng, record = random.Random(seed), record or Record(id=0, file="")
         view = self.resize(picture.size, rng)
         text = SampleText(seed, caption=record.get("captions", [""])[0])
         if "mentions" in record:
@@ -74,7 +80,6 @@ class SampleMaker:
             text=dataclasses.replace(text, box_names=tuple(box["name"] for box in objects)),
             boxes=boxes[visible],
             polygons=[_polygons(box, view) for box in objects],
-            file=picture_name(dataset, record),
             original_size=(picture.height, picture.width),
         )
 

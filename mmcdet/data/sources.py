@@ -14,6 +14,7 @@ from mmcdet.data.datasets import (
     load_grounding,
     load_test_boxes,
     load_training_boxes,
+    without_pictures_of,
 )
 from mmcdet.data.geometry import ResizeCrop, ShortSide
 from mmcdet.data.records import Dataset
@@ -21,7 +22,7 @@ from mmcdet.data.samples import SampleMaker
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
 from mmcdet.errors import UserError
-from mmcdet.text.concepts import ConceptVocabulary
+from mmcdet.text.concepts import ConceptVocabulary, concept_of
 from mmcdet.text.names import normalize_name
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ class TrainingData:
         """The classes with boxes, and the head nouns of grounded phrases."""
         headers = [d.records.header for source in self.sources for d in source.datasets]
         return self.class_names + [noun for header in headers for noun in header.get("nouns", [])]
+
+    @property
+    def box_counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for dataset in (d for source in self.sources for d in source.datasets):
+            counts.update({category["name"]: category["boxes"] for category in dataset.categories})
+        return counts
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -82,7 +90,7 @@ def leaked_classes(trained: Iterable[str], test: Dataset) -> list[str]:
 
 def load_training_data(cfg: CfgNode) -> TrainingData:
     sources = {
-        name: make_source(cfg, name, [_load_dataset(cfg, name, spec) for spec in specs])
+        name: make_source(cfg, name, [_apart(cfg, _load_dataset(cfg, name, s)) for s in specs])
         for name, specs in source_specs(cfg).items()
     }
     image_counts: Counter[str] = Counter()
@@ -93,15 +101,26 @@ def load_training_data(cfg: CfgNode) -> TrainingData:
     concepts = ConceptVocabulary([], [])
     if "captions" in sources:
         tests = cfg.DATASETS.TEST if cfg.CONCEPTS.ADD_TEST_NAMES else []
-        extra_names = [
-            name.partition("(")[0]  # a caption says "bow", never "bow (weapon)"
+        extra_names = cfg.CONCEPTS.EXTRA_NAMES + [
+            name
             for entry in tests
             for category in load_test_boxes(resolve_spec(entry)).categories
             for name in [category["name"], *category.get("synonyms", [])]
         ]
         captions = sources["captions"].datasets
-        concepts = load_concept_vocabulary(captions, cfg.CONCEPTS.MIN_COUNT, extra_names)
+        extras = [concept_of(str(name)) for name in extra_names]
+        concepts = load_concept_vocabulary(captions, cfg.CONCEPTS.MIN_COUNT, extras)
     return TrainingData(list(sources.values()), list(image_counts), concepts, image_counts)
+
+
+def _apart(cfg: CfgNode, dataset: Dataset) -> Dataset:
+    if not (cfg.DATALOADER.DROP_TEST_PICTURES and cfg.DATASETS.TEST):
+        return dataset
+    tests = [load_test_boxes(resolve_spec(entry)) for entry in cfg.DATASETS.TEST]
+    kept = without_pictures_of(tests, dataset)
+    if dropped := len(dataset.records) - len(kept.records):
+        logger.info("%s: %d pictures are left out, as they are test pictures.", kept.name, dropped)
+    return kept
 
 
 def _load_dataset(cfg: CfgNode, source: str, spec: DataSpec) -> Dataset:

@@ -1,4 +1,4 @@
-"""Giving rare classes their due: a balanced subset, and repeat-factor sampling."""
+"""Choosing among a data set's images: held-out ones, a balanced subset, and repeats."""
 
 import random
 from collections import Counter
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mmcdet.data.records import Record
+from mmcdet.seeds import derive_seed
 
 
 def _classes(record: Record) -> set[str]:
@@ -24,6 +25,24 @@ def balanced_subset(records: Sequence[Record], size: int) -> list[Record]:
         turn[index] = min((drawn[name] for name in names), default=len(records))
         drawn.update(names)
     return [records[index] for index in sorted(sorted(order, key=turn.__getitem__)[:size])]
+
+
+def hold_out(records: Sequence[Record], count: int) -> tuple[list[Record], list[Record]]:
+    """Those to train on, and about `count` others. File names alone decide the order of drawing.
+
+    Every class keeps an image to train on. Roboflow's altered copies of a picture stay together.
+    """
+    copies: dict[str, list[Record]] = {}
+    for record in records:
+        copies.setdefault(record["file"].partition(".rf.")[0], []).append(record)
+    left = Counter(name for record in records for name in _classes(record))
+    held: set[str] = set()
+    for source in sorted(copies, key=derive_seed):
+        own = Counter(name for record in copies[source] for name in _classes(record))
+        if len(held) < count and all(left[name] > images for name, images in own.items()):
+            left -= own
+            held.update(record["file"] for record in copies[source])
+    return [r for r in records if r["file"] not in held], [r for r in records if r["file"] in held]
 
 
 def repeat_factors(records: Iterable[Record], threshold: float) -> np.ndarray:

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from mmcdet.data.caption_tables import split_tsv_row
+from mmcdet.data.images import IMAGE_SUFFIXES
 from mmcdet.data.records import Record
 from mmcdet.errors import UserError
 from mmcdet.files import read_json, text_lines
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"})
 MAX_CAPTION_BYTES = 2**20
 _URL = re.compile(r"https?://.+|url", re.IGNORECASE)
-_SPREADSHEET_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
@@ -53,21 +53,13 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
 
 
 def _split_row(line: str) -> tuple[str, str]:
-    """Caption and URL. CC3M has the caption first, and CC12M the URL.
-
-    The official files quote nothing, so a quote may open and never close: `csv` would eat rows.
-    """
-    fields = [field.strip() for field in line.split("\t")]
-    urls = [index for index, field in enumerate(fields) if _URL.fullmatch(_unquoted(field))]
+    """Caption and URL. CC3M has the caption first, and CC12M the URL."""
+    fields = split_tsv_row(line)
+    urls = [index for index, field in enumerate(fields) if _URL.fullmatch(field)]
     if not urls:
         return " ".join(fields).strip(), ""
     caption = fields[: urls[-1]] or fields[1:2]  # any further columns are not the caption's
-    return _unquoted(" ".join(caption)), _unquoted(fields[urls[-1]])
-
-
-def _unquoted(field: str) -> str:
-    match = _SPREADSHEET_QUOTED.fullmatch(field)
-    return match[1].replace('""', '"') if match else field
+    return " ".join(caption), fields[urls[-1]]
 
 
 def shards_below(path: Path) -> list[Path]:

@@ -57,7 +57,8 @@ class Checkpoint:
 
     def model_settings(self) -> Settings:
         """Its config, less what belonged to its run: the data, schedule, folder and device."""
-        of_run = ("DATASETS.", "SOLVER.", "STAGE", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE")
+        of_run: tuple[str, ...] = ("DATASETS.", "CONCEPTS.", "SOLVER.", "STAGE", "OUTPUT_DIR")
+        of_run += ("MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE")
         return {key: v for key, v in flatten(self.config).items() if not key.startswith(of_run)}
 
     @property
@@ -65,12 +66,17 @@ class Checkpoint:
         """What only a stage's last.pth has: the step, solver, concepts and teacher."""
         return self.content.get("training", {})
 
+    @property
+    def student(self) -> dict[str, Any]:
+        return {key: value for key, value in self.content.items() if key != "training"}
+
     def stored_vectors(self, cfg: CfgNode) -> dict[str, torch.Tensor]:
         """By class name; none if `cfg` asks for other text settings than they were made with."""
         vocabulary = self.content["vocabulary"]
         if cfg.TEXT != self.config.TEXT:
             return {}
-        return dict(zip(vocabulary["names"], vocabulary["vectors"], strict=True))
+        own = dict(zip(vocabulary["names"], vocabulary["vectors"], strict=True))
+        return vocabulary.get("references", {}) | own
 
     def restore(
         self,
@@ -128,11 +134,14 @@ def student_content(
     if encoder is not None and cfg.TEXT.TRAINABLE:
         with torch.no_grad():
             vectors = encoder.encode_names(detector.class_names)
+    references = {}
+    if encoder is not None and (names := tuple(detector.reference_names)):
+        references = dict(zip(names, encoder.constant_names(names).cpu(), strict=True))
     return {
         "format_version": FORMAT_VERSION,
         "model": detector.state_dict(),
         "config": flatten(cfg),
-        "vocabulary": {"names": detector.class_names, "vectors": vectors},
+        "vocabulary": {"names": detector.class_names, "vectors": vectors, "references": references},
         "text_encoder": {
             "fingerprint": encoder and encoder.fingerprint(),
             "weights": encoder.state_dict() if encoder and cfg.TEXT.TRAINABLE else None,
@@ -143,9 +152,18 @@ def student_content(
 
 def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(_on_cpu(content), file)
+        torch.save(_sharing_weights(_on_cpu(content)), file)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave an empty file under the new name
+
+
+def _sharing_weights(content: dict[str, Any]) -> dict[str, Any]:
+    """A tensor that a kept model has too, such as a frozen backbone's, is then stored once."""
+    if earlier := content.get("earlier"):
+        for key, value in _sharing_weights(earlier)["model"].items():
+            if key in content["model"] and torch.equal(value, content["model"][key]):
+                content["model"][key] = value
+    return content
 
 
 def _on_cpu(value: Any) -> Any:

@@ -96,10 +96,13 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
             _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
             del trainer, checkpoint  # evaluation needs the memory
         if stage is stages[-1] and distributed.is_main():
-            content = Checkpoint.read(stage.checkpoint).content
-            del content["training"]
-            write_checkpoint(stage.folder.parent / "model_final.pth", content)
+            write_final_model(stage)
         yield stage
+
+
+def write_final_model(stage: Stage, threshold: float | None = None) -> None:
+    student = Checkpoint.read(stage.checkpoint).student
+    write_checkpoint(stage.folder.parent / "model_final.pth", student | {"threshold": threshold})
 
 
 def _train(trainer: Trainer, stage: Stage, title: str) -> None:

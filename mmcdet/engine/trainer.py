@@ -18,7 +18,7 @@ from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, usable_worker
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
-from mmcdet.engine.names import NameEmbedder
+from mmcdet.engine.names import NameEmbedder, NameVectors
 from mmcdet.engine.solver import Solver
 from mmcdet.engine.step import accumulate_gradients
 from mmcdet.errors import UserError
@@ -80,6 +80,10 @@ class Trainer:
             self.method = self._build_method(start, imagenet)
         distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
         self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
+        # The model that still answers for the classes that this run does not teach.
+        self.earlier = start.content.get("earlier") if start and not address else None
+        if start and address and cfg.MODEL.KEEP_START:
+            self.earlier = start.student
         self.solver = Solver(cfg.SOLVER, self.method, self.num_steps)
         self.embedder = NameEmbedder(self.method.text_encoder)
         self.unreadable: dict[str, set[str]] = {source.name: set() for source in data.sources}
@@ -94,16 +98,18 @@ class Trainer:
         detector = build_detector(cfg, encoder.width)
         if start:
             start.restore_text_encoder(encoder)
-            start.restore(detector, start.content["model"])
+            weights = start.content["model"]
+            if not cfg.MODEL.MASK_ON:  # so a model with masks can go on with boxes alone
+                weights = {key: value for key, value in weights.items() if ".mask_head." not in key}
+            start.restore(detector, weights)
         elif imagenet:
             load_imagenet_weights(detector, *imagenet)
         names = self.data.class_names or (start.content["vocabulary"]["names"] if start else [])
-        vectors = encoder.constant_names(tuple(names)).clone()
         # Detic spelt its names otherwise, and its classifier was trained on those vectors.
-        stored = start.stored_vectors(cfg) if start else {}
-        for vector, name in zip(vectors, names, strict=True):
-            vector.copy_(stored.get(name, vector))
-        detector.to(device).set_vocabulary(names, vectors)
+        vectors = NameVectors(
+            lambda: encoder, device, start.stored_vectors(cfg) if start else {}, encoder.width
+        )
+        detector.to(device).set_training_vocabulary(names, vectors)
         cache_features_on_disk(detector)
 
         method = build_method(cfg, detector, encoder, self.data.concepts)
@@ -219,27 +225,30 @@ class Trainer:
     def save(self, path: Path) -> None:
         if not distributed.is_main():
             return
-        concepts = self.method.concepts
         training: dict[str, Any] = {
             "step": self.step,
             "data": self.data.sizes,
             "unreadable": {source: sorted(known) for source, known in self.unreadable.items()},
             "solver": self.solver.state_dict(),
             "extras": {name: extra.state_dict() for name, extra in self.method.extras.items()},
-            "concepts": {"names": concepts.names, "compounds": sorted(concepts.compounds)},
+            "concepts": self.method.concepts.as_dict(),
         }
         student = student_content(
             self.cfg, self.method.detector, self.saw, self.method.text_encoder
         )
-        write_checkpoint(path, student | {"training": training})
+        write_checkpoint(path, student | {"earlier": self.earlier, "training": training})
 
 
 def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> dict[str, Any]:
     """Over this stage and all that led to its starting weights."""
     boxes_of = before.get("boxes_of", [])  # None: unknown, as in an imported model
-    uses_test_names = cfg.CONCEPTS.ADD_TEST_NAMES and "captions" in cfg.SOLVER.SOURCES
+    adds_names = cfg.CONCEPTS.ADD_TEST_NAMES or bool(cfg.CONCEPTS.EXTRA_NAMES)
+    uses_test_names = adds_names and "captions" in cfg.SOLVER.SOURCES
     return {
         "datasets": list(dict.fromkeys([*before.get("datasets", []), *data.sizes])),
         "boxes_of": None if boxes_of is None else list(dict.fromkeys(boxes_of + data.boxed_names)),
+        # Stages see the same data again, so counts are not added up.
+        "boxes": before.get("boxes", {}) | dict(data.box_counts),
+        "mentions": before.get("mentions", {}) | data.concepts.counts,
         "test_names_in_concepts": uses_test_names or before.get("test_names_in_concepts", False),
     }

@@ -3,14 +3,13 @@
 Shapes: S resamplings, I images, K classes, N detections of a class.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from mmcdet.data.records import Dataset
 from mmcdet.evaluation.detections import Detections
-from mmcdet.evaluation.scoring import matcher
+from mmcdet.evaluation.scoring import loose_matches, matched_columns
 
 RESAMPLINGS = 1000
 RECALLS = np.linspace(0, 1, 101)
@@ -25,16 +24,9 @@ def resampled_ap50(
     dataset: Dataset, detections: Detections, weights: np.ndarray, kind: str = "bbox"
 ) -> dict[str, np.ndarray]:
     """AP50, AP50-novel and AP50-base, each (S,). `weights` has images in the order of their ids."""
-    scorer = matcher(dataset, detections, kind)
-    scorer.params.iou_thrs = [0.5]
-    scorer.params.area_rng, scorer.params.area_rng_lbl = [[0, 1e10]], ["all"]
-    scorer.evaluate()
-    by_class = defaultdict(list)
-    for entry in filter(None, scorer.eval_imgs):
-        by_class[entry["category_id"] - 1].append(entry)
     ap = np.full((len(weights), len(dataset.categories)), np.nan)
-    for label, entries in by_class.items():
-        ap[:, label] = 100 * _class_ap50(sorted(entries, key=lambda e: e["image_id"]), weights)
+    for label, entries in loose_matches(dataset, detections, kind).items():
+        ap[:, label] = 100 * _class_ap50(entries, weights)
     is_novel = np.isin(dataset.class_names, dataset.novel)
     groups = {"AP50": is_novel | True, "AP50-novel": is_novel, "AP50-base": ~is_novel}
     return {
@@ -48,10 +40,7 @@ def _class_ap50(entries: list[dict[str, Any]], weights: np.ndarray) -> np.ndarra
     """(S,), and NaN where a resampling has no true box."""
     images = np.array([entry["image_id"] - 1 for entry in entries])
     totals = weights[:, images] @ [len(e["gtIgnore"]) - np.sum(e["gtIgnore"]) for e in entries]
-    scores, matches, ignored = (
-        np.concatenate([np.ravel(entry[key]) for entry in entries])
-        for key in ("dtScores", "dtMatches", "dtIgnore")
-    )
+    scores, matches, ignored = matched_columns(entries)
     order = np.argsort(-scores, kind="stable")
     order = order[ignored[order] == 0]
     owners = np.repeat(images, [len(entry["dtScores"]) for entry in entries])[order]

@@ -1,22 +1,31 @@
 """A data set's detections, as columns and as a COCO results file."""
 
+import itertools
 import json
-from array import array
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import hotcoco
+import msgspec
 import numpy as np
 from detectron2.structures import Instances
 
-from mmcdet.data.coco import expecting
+from mmcdet.data.catalog import DataSpec
+from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.records import Dataset
 from mmcdet.errors import UserError
-from mmcdet.files import read_json, replacing
+from mmcdet.files import read_text, replacing
 
 ROWS_PER_WRITE = 100_000
+
+
+def encode_masks(masks: np.ndarray) -> list[dict[str, Any]]:
+    """(N, H, W) bool -> COCO's RLE, ready for JSON"""
+    encoded: Any = hotcoco.mask.encode(np.asfortranarray(masks.transpose(1, 2, 0), np.uint8))
+    return [rle | {"counts": rle["counts"].decode()} for rle in encoded]
 
 
 @dataclass
@@ -41,9 +50,7 @@ class Detections:
         classes = instances.pred_classes.int().numpy()
         masks = np.full(len(instances), None)
         if instances.has("pred_masks") and len(instances):
-            pixels = np.asfortranarray(instances.pred_masks.permute(1, 2, 0).byte().numpy())
-            encoded: Any = hotcoco.mask.encode(pixels)
-            masks[:] = [rle | {"counts": rle["counts"].decode()} for rle in encoded]
+            masks[:] = encode_masks(instances.pred_masks.numpy())
         return cls(np.full_like(classes, image), classes, boxes, instances.scores.numpy(), masks)
 
     @classmethod
@@ -78,43 +85,49 @@ def _mask_field(mask: dict[str, Any] | None) -> str:
     return "" if mask is None else ',"segmentation":' + json.dumps(mask)
 
 
-def read_predictions(path: Path, dataset: Dataset) -> Detections:
+class _Row(msgspec.Struct, gc=False):
+    """Millions of dicts would take longer to make than to score."""
+
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, float, float, float]
+    score: float
+    segmentation: dict[str, Any] | list[Any] | None = None
+
+
+def read_predictions(path: Path, spec: DataSpec) -> tuple[Dataset, Detections]:
     """Rows for images and classes that the data set leaves out are dropped; others are an error."""
-    left_out = dataset.records.header["left_out"]
-    known: dict[str, Iterable[Any]] = {
-        "image_id": dataset.records,
-        "category_id": dataset.categories,
-    }
-    index_of = {
-        key: dict.fromkeys(map(str, left_out[key]), -1)
-        | {str(entry["id"]): index for index, entry in enumerate(entries)}
-        for key, entries in known.items()
-    }
-    indices, numbers = array("i"), array("d")
-    masks: list[Any] = []
+    try:
+        rows = msgspec.json.decode(read_text(path), type=list[_Row])
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is not in the COCO results format: {error}.") from error
+    except msgspec.DecodeError as error:
+        raise UserError(
+            f"{path} is cut off, or has a value that is not a number: {error}."
+        ) from error
+    masks = [row.segmentation if type(row.segmentation) is dict else None for row in rows]
+    dataset = load_test_boxes(spec, with_masks=bool(masks) and all(masks))
 
-    def add_row(row: dict[str, Any]) -> Any:
-        """As the parser meets it: millions of dicts would not fit in memory."""
-        if "counts" in row:  # a row's mask
-            return row
-        for key, index in index_of.items():
-            if str(row[key]) not in index:
-                raise UserError(
-                    f"{path} has the {key} {row[key]!r}, which {dataset.name} lacks. "
-                    "Use the ids of the annotation file."
-                )
-            indices.append(index[str(row[key])])
-        mask = row.get("segmentation")
-        masks.append(mask if isinstance(mask, dict) else None)
-        x, y, width, height = row["bbox"]
-        numbers.extend((x, y, width, height, row["score"]))
-        return None
+    def indices(key: str, entries: Iterable[Any]) -> np.ndarray:
+        """-1 where the data set leaves the id out. Some tools write 7, and others "7"."""
+        index_of = dict.fromkeys(map(str, dataset.records.header["left_out"][key]), -1)
+        index_of |= {str(entry["id"]): index for index, entry in enumerate(entries)}
+        ids = list(map(operator.attrgetter(key), rows))
+        known = {given: index_of.get(str(given)) for given in dict.fromkeys(ids)}
+        if unknown := [given for given, index in known.items() if index is None]:
+            raise UserError(
+                f"{path} has the {key} {unknown[0]!r}, which {dataset.name} lacks. "
+                "Use the ids of the annotation file."
+            )
+        return np.fromiter(map(known.__getitem__, ids), np.int32, len(rows))
 
-    with expecting(path, "COCO results"):
-        if not isinstance(read_json(path, add_row), list):
-            raise TypeError("it is not a list")
-    (images, classes), values = np.asarray(indices).reshape(-1, 2).T, np.reshape(numbers, (-1, 5))
-    if not np.isfinite(values).all():
-        raise UserError(f"{path} has a box or a score that is not a number. Remove that row.")
-    found = Detections(images, classes, values[:, :4], values[:, 4], np.fromiter(masks, object))
-    return found[(images >= 0) & (classes >= 0)]
+    corners = itertools.chain.from_iterable([row.bbox for row in rows])
+    found = Detections(
+        indices("image_id", dataset.records),
+        indices("category_id", dataset.categories),
+        np.fromiter(corners, float, 4 * len(rows)).reshape(-1, 4),
+        np.array([row.score for row in rows], float),
+        np.fromiter(masks, object, len(rows)),
+    )
+    is_kept = (found.images >= 0) & (found.classes >= 0)
+    return dataset, found if is_kept.all() else found[is_kept]

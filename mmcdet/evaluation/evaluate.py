@@ -22,7 +22,8 @@ from mmcdet.evaluation.inference import detect_all
 from mmcdet.evaluation.masked_concepts import score_teacher
 from mmcdet.evaluation.protocols import Protocol, choose_protocol
 from mmcdet.evaluation.scoring import score_detections
-from mmcdet.files import write_json
+from mmcdet.evaluation.threshold import fit_threshold
+from mmcdet.files import without_garbage_collection, write_json
 from mmcdet.modeling.mmcdet_method import MMCDet
 
 logger = logging.getLogger(__name__)
@@ -48,20 +49,21 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     box_specs = [spec for spec in specs if not spec.captions]
     for spec in box_specs:
         with distributed.one_rank_first():
-            dataset = load_test_boxes(spec)
+            names = load_test_boxes(spec).class_names
+            has_masks = all(own.cfg.MODEL.MASK_ON for own, _ in model.routes(names))
+            dataset = load_test_boxes(spec, has_masks)
         protocol = choose_protocol(model.cfg, spec, dataset)
-        detections = detect_all(model, dataset, protocol)
+        detections, diagnosis = detect_all(model, dataset, protocol)
         if distributed.is_main():
             suffix = "_" + re.sub(r"\W", "_", spec.name) if len(box_specs) > 1 else ""
             write_predictions(folder / f"predictions{suffix}.json", detections, dataset)
             _add_scores(
-                evaluation,
-                dataset,
-                detections,
-                protocol,
-                model.cfg.MODEL.MASK_ON,
-                _origin(model, dataset, protocol),
+                evaluation, dataset, detections, protocol, _origin(model, dataset, protocol)
             )
+            evaluation.results[dataset.name] |= {
+                "threshold": fit_threshold(dataset, detections, protocol.family),
+                "diagnosis": diagnosis.by_class(dataset.class_names, model.saw),
+            }
     for spec in specs:
         if spec.captions and model.method:
             if isinstance(model.method, MMCDet) and model.method.has_teacher:
@@ -77,12 +79,11 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     return evaluation
 
 
+@without_garbage_collection()
 def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path) -> Evaluation:
-    dataset, evaluation = load_test_boxes(spec), Evaluation()
+    (dataset, detections), evaluation = read_predictions(path, spec), Evaluation()
     protocol = choose_protocol(cfg, spec, dataset)
-    detections = protocol.cap(read_predictions(path, dataset))
-    has_masks = len(detections) > 0 and all(detections.masks)
-    _add_scores(evaluation, dataset, detections, protocol, has_masks, {"predictions": str(path)})
+    _add_scores(evaluation, dataset, protocol.cap(detections), protocol, {"predictions": str(path)})
     write_json(folder / "results.json", evaluation.results, indent=1)
     return evaluation
 
@@ -111,7 +112,6 @@ def _add_scores(
     dataset: Dataset,
     detections: Detections,
     protocol: Protocol,
-    has_masks: bool,
     origin: dict[str, Any],
 ) -> None:
     facts = {
@@ -121,7 +121,7 @@ def _add_scores(
         "classes": len(dataset.categories),
         "novel_classes": list(dataset.novel),
     }
-    result = score_detections(dataset, detections, protocol.family, has_masks and dataset.has_masks)
+    result = score_detections(dataset, detections, protocol.family, dataset.has_masks)
     result["protocol"] = facts | origin
     evaluation.results[dataset.name] = result
     evaluation.galleries.append(detection_gallery(dataset, detections))

@@ -1,19 +1,22 @@
 """Running a model over a data set. Ranks divide the images, and each image counts once."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
+from detectron2.modeling import detector_postprocess
 from tqdm import tqdm
 
 from mmcdet.data.images import UnreadableImage
-from mmcdet.data.records import Dataset
+from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
 from mmcdet.data.sources import testing_sample_maker
 from mmcdet.data.steps import share_of, usable_workers
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
+from mmcdet.evaluation.diagnosis import Diagnosis
 from mmcdet.evaluation.protocols import Protocol
 
 
@@ -22,9 +25,13 @@ class _Batches(torch.utils.data.Dataset):
         self.dataset = dataset
         self.make_sample = make_sample
 
+    def _sample(self, record: Record) -> Sample:
+        single = [box for box in record.get("objects", []) if not box["crowd"]]
+        return self.make_sample(self.dataset, record | {"objects": single})
+
     def __getitem__(self, indices: Sequence[int]) -> list[Sample | UnreadableImage]:
         try:
-            return [self.make_sample(self.dataset, self.dataset.records[i]) for i in indices]
+            return [self._sample(self.dataset.records[index]) for index in indices]
         except UnreadableImage as error:
             return [error]  # raised in a loader worker, it would come back as a traceback
 
@@ -49,17 +56,31 @@ def own_batches(
         yield indices, samples
 
 
-def detect_all(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> Detections:
-    """All ranks' detections on rank 0, and none elsewhere."""
-    cfg, vectors = model.cfg, model.embed(dataset.class_names)
-    batches = list(itertools.batched(range(len(dataset.records)), cfg.TEST.IMS_PER_BATCH))
-    maker = testing_sample_maker(cfg)
+@torch.no_grad()
+def detect_all(
+    model: TrainedModel, dataset: Dataset, protocol: Protocol
+) -> tuple[Detections, Diagnosis]:
+    """All ranks' findings on rank 0, and none elsewhere."""
+    names, diagnosis = dataset.class_names, Diagnosis()
 
-    def found() -> Iterator[Detections]:
+    def found(model: TrainedModel, labels: list[int]) -> Iterator[Detections]:
+        cfg, asked = model.cfg, [names[label] for label in labels]
+        vectors, maker = model.embed(asked), testing_sample_maker(cfg)
+        batches = list(itertools.batched(range(len(dataset.records)), cfg.TEST.IMS_PER_BATCH))
         for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
-            instances = model.detector.detect(
-                samples, vectors, protocol.per_pass, protocol.classes_per_pass, dataset.has_masks
-            )
-            yield from map(Detections.from_instances, indices, instances)
+            finders = model.detector.finders(samples)
+            for index, sample, finder in zip(indices, samples, finders, strict=True):
+                instances = finder.find_in_passes(
+                    vectors, protocol.per_pass, dataset.has_masks, protocol.classes_per_pass
+                )
+                instances.pred_classes = torch.tensor(labels)[instances.pred_classes.cpu()]
+                instances = detector_postprocess(instances.to(model.device), *sample.original_size)
+                diagnosis.add_image(finder, sample, asked, vectors)
+                yield Detections.from_instances(index, instances)
 
-    return protocol.collect(distributed.gather_on_main(protocol.collect(found())))
+    routes = model.routes(names)
+    if len(routes) > 1 and not protocol.classes_per_pass:  # together, as many as one model gives
+        protocol = dataclasses.replace(protocol, per_image=protocol.per_pass)
+    own = protocol.collect(itertools.chain.from_iterable(itertools.starmap(found, routes)))
+    whole = sum(distributed.gather_on_main(diagnosis), Diagnosis())
+    return protocol.collect(distributed.gather_on_main(own)), whole

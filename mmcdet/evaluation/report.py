@@ -13,6 +13,7 @@ from PIL import Image
 
 from mmcdet.evaluation.gallery import Gallery, data_url
 from mmcdet.files import replacing
+from mmcdet.modeling.illustration import PALETTE
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ def write_report(
     )
     environment.filters["heat_url"] = _heat_url
     page = environment.get_template("report.html").render(
+        palette=PALETTE,
         title=folder.resolve().name,
         results=results,
         final=list(results.values())[-1],

@@ -21,7 +21,7 @@ def score_detections(
 ) -> dict[str, Any]:
     """`bbox`, `segm` and `per_class` of results.json. A mean over no true box is None."""
     if family != "coco":
-        detections = _verified(dataset, detections)
+        detections = verified(dataset, detections)
     if family == "openimages":
         ap50 = openimages_ap50(dataset, detections)
         per_class = {
@@ -61,7 +61,7 @@ def _mean(ap: np.ndarray) -> float | None:
     return 100 * float(ap[ap >= 0].mean()) if (ap >= 0).any() else None
 
 
-def _verified(dataset: Dataset, detections: Detections) -> Detections:
+def verified(dataset: Dataset, detections: Detections) -> Detections:
     """A class is ignored in the images where nobody looked for it."""
     label_of = {name: label for label, name in enumerate(dataset.class_names)}
     is_verified = np.zeros((len(dataset.records), len(label_of)), bool)
@@ -96,6 +96,28 @@ def matcher(
     scorer = hotcoco.COCOeval(truth, found, kind, lvis_style=is_lvis)
     scorer.params.max_dets = [max(len(rows), 1) if is_lvis else COCO_DETECTIONS]
     return scorer
+
+
+def loose_matches(
+    dataset: Dataset, detections: Detections, kind: str = "bbox"
+) -> dict[int, list[dict[str, Any]]]:
+    """By class: pycocotools' record of each image's matching at IoU 0.5, in the order of ids."""
+    scorer = matcher(dataset, detections, kind)
+    scorer.params.iou_thrs = [0.5]
+    scorer.params.area_rng, scorer.params.area_rng_lbl = [[0, 1e10]], ["all"]
+    scorer.evaluate()
+    by_class: dict[int, list[dict[str, Any]]] = {}
+    for entry in sorted(filter(None, scorer.eval_imgs), key=lambda entry: entry["image_id"]):
+        by_class.setdefault(entry["category_id"] - 1, []).append(entry)
+    return by_class
+
+
+def matched_columns(entries: Sequence[dict[str, Any]]) -> list[np.ndarray]:
+    """Of `loose_matches`: each detection's score, its true box's id or 0, and if it is ignored."""
+    return [
+        np.concatenate([np.ravel(entry[key]) for entry in entries])
+        for key in ("dtScores", "dtMatches", "dtIgnore")
+    ]
 
 
 def _ordered_ids(records: Sequence[Record]) -> np.ndarray:

@@ -4,7 +4,7 @@ Each head takes the maps and one (N, 4) tensor of xyxy boxes per image. It retur
 a row per box: `class_width` features to name it, and `box_width` features to refine it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from mmcdet.errors import UserError
 from mmcdet.modeling.pyramid_pooler import PyramidPooler
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.modeling.resnet import finish_block, folded, resnet_stage, run_block
-from mmcdet.modeling.roi_align import RoIPooler, box_means
+from mmcdet.modeling.roi_align import box_means, roi_pooler
 from mmcdet.modeling.timm_backbone import TimmStage, timm_stages
 
 Features = Mapping[str, torch.Tensor]
@@ -46,8 +46,10 @@ class PoolingHead(nn.Module):
             "resolution": cfg.MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION,
         }
 
-    def pooler(self, features: torch.Tensor, boxes: list[torch.Tensor], step: int = 1) -> RoIPooler:
-        return RoIPooler.build(features, boxes, self.stride, self.resolution, step)
+    def pooler(
+        self, features: torch.Tensor, boxes: list[torch.Tensor], step: int = 1
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        return roi_pooler(features, boxes, self.stride, self.resolution, step)
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -151,7 +153,10 @@ class LightHead(PoolingHead):
         fine = features[self.in_feature]
         layout = self.layout(self.pooler(fine, boxes)(fine).permute(0, 2, 3, 1).flatten(1))
         means = [box_means(features[name], boxes, s.stride) for name, s in self.averaged.items()]
-        means = [F.layer_norm(mean, mean.shape[1:]) for mean in means]
+        means = [
+            F.layer_norm(mean, [shape.channels])
+            for mean, shape in zip(means, self.averaged.values(), strict=True)
+        ]
         return self.dropout(torch.cat([layout, *means], dim=1)), layout
 
 

@@ -16,6 +16,10 @@ from torch import nn
 from mmcdet.modeling.box_heads import Features
 from mmcdet.modeling.detector import Target
 from mmcdet.modeling.predictor import TextClassifier
+from mmcdet.modeling.selection import split_by_image
+
+# A box that overlaps no true one this much may hold an object that nobody labelled.
+LEAST_JUDGED_IOU = 0.2
 
 
 @dataclass
@@ -34,6 +38,7 @@ class BoxStage(nn.Module):
         box_width: int,
         box_weights: Sequence[float],
         iou_threshold: float,
+        predict_iou: bool = False,
     ) -> None:
         super().__init__()
         self.head = head
@@ -44,6 +49,11 @@ class BoxStage(nn.Module):
         nn.init.zeros_(hidden.bias)
         nn.init.zeros_(last.bias)
         self.regressor = nn.Sequential(hidden, nn.ReLU(), last)  # the same for every class
+        self.fit: nn.Module | None = None
+        if predict_iou:
+            self.fit = nn.Sequential(
+                nn.Linear(box_width, box_width), nn.ReLU(), nn.Linear(box_width, 1)
+            )
         self.box_coder = Box2BoxTransform(weights=tuple(box_weights))
         self.matcher = Matcher([iou_threshold], [0, 1])
 
@@ -55,7 +65,7 @@ class BoxStage(nn.Module):
     def refine(self, outputs: StageOutputs, boxes: list[torch.Tensor]) -> list[torch.Tensor]:
         deltas = self.regressor(outputs.box_features).float()
         refined = self.box_coder.apply_deltas(deltas, torch.cat(boxes))
-        return list(refined.split([len(image_boxes) for image_boxes in boxes]))
+        return split_by_image(refined, boxes)
 
     def match(self, boxes: torch.Tensor, target: Target) -> torch.Tensor:
         """(N,): each box's true box, or -1."""
@@ -85,8 +95,25 @@ class BoxStage(nn.Module):
                 counted[first : first + len(image_boxes)] = target.counted_classes
             first += len(image_boxes)
         deltas = self.regressor(outputs.box_features[torch.cat(positive_rows)]).float()
-        return {
+        return self._fit_sums(outputs, boxes, targets) | {
             "cls": F.binary_cross_entropy_with_logits(logits, one_hot, counted, reduction="sum"),
             "box_reg": (deltas - torch.cat(wanted_deltas)).abs().sum(),
             "rois": logits.new_tensor(len(logits)),
         }
+
+    def _fit_sums(
+        self, outputs: StageOutputs, boxes: list[torch.Tensor], targets: Sequence[Target]
+    ) -> dict[str, torch.Tensor]:
+        """Learning each refined box's IoU with its object."""
+        if self.fit is None:
+            return {}
+        overlaps = torch.cat(
+            [
+                F.pad(pairwise_iou(Boxes(own), Boxes(target.boxes)), (0, 1)).amax(dim=1)
+                for own, target in zip(self.refine(outputs, boxes), targets, strict=True)
+            ]
+        )
+        is_judged = (overlaps >= LEAST_JUDGED_IOU).float()
+        logits = self.fit(outputs.box_features)[:, 0].float()
+        loss = F.binary_cross_entropy_with_logits(logits, overlaps, is_judged, reduction="sum")
+        return {"iou": loss, "judged": is_judged.sum()}

@@ -17,7 +17,7 @@ from mmcdet.errors import UserError
 from mmcdet.modeling.dense import by_cell, cell_centres, conv_tower, small_conv
 from mmcdet.modeling.detector import Target, added
 from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.selection import Proposals, best_after_nms
+from mmcdet.modeling.selection import Proposals, best_after_nms, top_indices
 
 PRIOR = 0.01
 FIRST_DISTANCE = 8.0  # strides
@@ -95,7 +95,7 @@ class HeatmapProposals(nn.Module):
         values = by_cell(maps)
         distances = (values[..., :4] * self.scales[levels, None]).relu()
         return HeatmapOutputs(
-            values[..., 4], distances, torch.cat(centres), levels, list(map(len, centres))
+            values[..., 4], distances, torch.cat(centres), levels, [c.shape[0] for c in centres]
         )
 
     @torch.no_grad()
@@ -108,10 +108,8 @@ class HeatmapProposals(nn.Module):
         """They are not clipped to the image."""
         best, first = [], 0
         for level in outputs.logits.split(outputs.level_sizes, dim=1):
-            best.append(
-                first + level.topk(min(self.pre_nms_topk[self.training], level.shape[1])).indices
-            )
-            first += level.shape[1]
+            best.append(first + top_indices(level, self.pre_nms_topk[self.training]))
+            first = first + level.shape[1]
         proposals = []
         for image, cells in enumerate(torch.cat(best, dim=1)):
             cells = cells[outputs.logits[image, cells].sigmoid() > EPSILON]

@@ -33,4 +33,5 @@ def by_cell(levels: Sequence[torch.Tensor]) -> torch.Tensor:
 def cell_centres(map_size: Sequence[int], stride: int, device: torch.device) -> torch.Tensor:
     """(cells, 2): x and y in pixels, row by row."""
     rows, columns = ((torch.arange(side, device=device) + 0.5) * stride for side in map_size)
-    return torch.cartesian_prod(rows, columns).flip(1)
+    y, x = torch.meshgrid(rows, columns, indexing="ij")
+    return torch.stack([x, y], dim=2).flatten(0, 1)

@@ -12,17 +12,55 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postprocess
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import nn
 
 from mmcdet.data.images import padded_size
 from mmcdet.data.samples import Polygons, Sample, SampleText
 from mmcdet.modeling.registries import registered
 
-# Given class vectors (K, D), a count and whether masks are wanted, an image's best detections of
-# those classes, best first: `pred_boxes` on the resized image, `scores`, `pred_classes`, and
-# `pred_masks` within the boxes if the detector has masks.
-Finder = Callable[[torch.Tensor, int, bool], Instances]
+
+class Finder(ABC):
+    """One image, with all the work done that is the same for any classes."""
+
+    @abstractmethod
+    def find(self, class_vectors: torch.Tensor, count: int, with_masks: bool) -> Instances:
+        """The best detections, best first: `pred_boxes` on the resized image, `scores`,
+        `pred_classes`, `pred_embeddings`, and `pred_masks` within the boxes if there are masks."""
+
+    @abstractmethod
+    def proposals(self, class_vectors: torch.Tensor, count: int) -> torch.Tensor:
+        """(up to `count`, 4): the boxes that most look like an object, whatever its name."""
+
+    @abstractmethod
+    def name(self, boxes: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        """(N, K): each class's score for given boxes (N, 4)."""
+
+    def find_in_passes(
+        self, class_vectors: torch.Tensor, count: int, with_masks: bool, per_pass: int | None = None
+    ) -> Instances:
+        """Each group of `per_pass` classes gets `count` detections of its own."""
+        size = per_pass or len(class_vectors)
+        groups = [self.find(group, count, with_masks) for group in class_vectors.split(size)]
+        for number, group in enumerate(groups):
+            group.pred_classes = group.pred_classes + number * size
+        return Instances.cat(groups)
+
+
+def detections(
+    image_size: tuple[int, int],
+    boxes: torch.Tensor,
+    scores: torch.Tensor,
+    classes: torch.Tensor,
+    embeddings: torch.Tensor,
+) -> Instances:
+    return Instances(
+        image_size,
+        pred_boxes=Boxes(boxes),
+        scores=scores,
+        pred_classes=classes,
+        pred_embeddings=embeddings,
+    )
 
 
 @dataclass
@@ -38,6 +76,7 @@ class OpenVocabularyDetector(nn.Module, ABC):
     pixel_mean: torch.Tensor
     pixel_std: torch.Tensor
     class_vectors: torch.Tensor  # (K, D) unit vectors
+    reference_names: Sequence[str] = ()  # any that it scores the classes against
     unshared_losses: Sequence[str] = ()  # keep their weight when a step has other sources too
 
     def __init__(
@@ -64,8 +103,8 @@ class OpenVocabularyDetector(nn.Module, ABC):
         }
 
     @abstractmethod
-    def _finders(self, images: ImageList) -> list[Finder]:
-        """Does all the work that is the same for any classes."""
+    def batch_finders(self, images: ImageList) -> list[Finder]:
+        """One for each image."""
 
     @abstractmethod
     def _box_sums(
@@ -81,15 +120,25 @@ class OpenVocabularyDetector(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
+    @property
+    def size_divisibility(self) -> int:
+        return max(self.backbone.size_divisibility, 1)
+
     def set_vocabulary(self, names: Sequence[str], vectors: torch.Tensor) -> None:
         self.class_names = list(names)
         self.class_vectors = vectors.detach().to(self.device)
+
+    def set_training_vocabulary(
+        self, names: Sequence[str], embed: Callable[[Sequence[str]], torch.Tensor]
+    ) -> None:
+        """The classes with boxes, which are also the vocabulary until another is set."""
+        self.set_vocabulary(names, embed(names))
 
     def batches(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], ImageList]]:
         """Normalised images of one padded size at a time, with their indices in `samples`."""
         groups = defaultdict(list)
         for index, sample in enumerate(samples):
-            size = padded_size(sample.padded_size, max(self.backbone.size_divisibility, 1))
+            size = padded_size(sample.padded_size, self.size_divisibility)
             groups[size].append(index)
         for size, indices in groups.items():
             pixels = torch.zeros(len(indices), *size, 3, device=self.device).permute(0, 3, 1, 2)
@@ -120,44 +169,27 @@ class OpenVocabularyDetector(nn.Module, ABC):
             ]
         )
 
-    @torch.no_grad()
-    def detect_resized(
-        self,
-        samples: Sequence[Sample],
-        class_vectors: torch.Tensor | None = None,
-        count: int | None = None,
-        classes_per_pass: int | None = None,
-        with_masks: bool = True,
-    ) -> list[Instances]:
-        """What the `Finder`s give; by default, for the model's own vocabulary.
-
-        With `classes_per_pass`, each group of so many classes gets `count` detections of its own.
-        """
-        vectors = self.class_vectors if class_vectors is None else class_vectors
-        group_size, count = classes_per_pass or len(vectors), count or self.detections_per_image
-        found = {}
+    def finders(self, samples: Sequence[Sample]) -> list[Finder]:
+        by_index = {}
         for indices, images in self.batches(samples):
-            for index, find in zip(indices, self._finders(images), strict=True):
-                groups = [find(group, count, with_masks) for group in vectors.split(group_size)]
-                for number, group in enumerate(groups):
-                    group.pred_classes = group.pred_classes + number * group_size
-                found[index] = Instances.cat(groups)
-        return [found[index] for index in range(len(samples))]
+            by_index.update(zip(indices, self.batch_finders(images), strict=True))
+        return [by_index[index] for index in range(len(samples))]
 
-    def detect(self, samples: Sequence[Sample], *options: Any, **named: Any) -> list[Instances]:
-        """`detect_resized`, with boxes and masks on the original pictures."""
-        found = self.detect_resized(samples, *options, **named)
-        return [
-            detector_postprocess(f, *s.original_size) for f, s in zip(found, samples, strict=True)
-        ]
-
+    @torch.no_grad()
     def inference(
         self, batched_inputs: Sequence[Mapping[str, Any]], do_postprocess: bool = True
     ) -> list[Any]:
         samples = [_as_sample(entry, training=False) for entry in batched_inputs]
+        found = [
+            finder.find(self.class_vectors, self.detections_per_image, with_masks=True)
+            for finder in self.finders(samples)
+        ]
         if not do_postprocess:
-            return self.detect_resized(samples)
-        return [{"instances": instances} for instances in self.detect(samples)]
+            return found
+        return [
+            {"instances": detector_postprocess(instances, *sample.original_size)}
+            for instances, sample in zip(found, samples, strict=True)
+        ]
 
     def forward(self, batched_inputs: Sequence[Mapping[str, Any]]) -> Any:
         """Detectron2's convention: detections in eval mode, and a dict of losses in training."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mmcdet.files import cache_root, replacing
+from mmcdet.modeling.predictor import full_precision
 
 Features = dict[str, torch.Tensor]  # name -> (B, C, H, W)
 
@@ -31,13 +32,16 @@ class FeatureCache(nn.Module):
     def forward(
         self, images: torch.Tensor, compute: Callable[[torch.Tensor], Features], network: nn.Module
     ) -> Features:
-        stored = [self._features_of(image, compute, network) for image in images]
-        return {
-            name: torch.stack([maps[name].to(images.device) for maps in stored])
-            .float()
-            .permute(0, 3, 1, 2)
-            for name in stored[0]
-        }
+        if torch.jit.is_tracing():
+            return {name: maps.half().float() for name, maps in compute(images).items()}
+        with full_precision(images):
+            stored = [self._features_of(image, compute, network) for image in images]
+            return {
+                name: torch.stack([maps[name].to(images.device) for maps in stored])
+                .float()
+                .permute(0, 3, 1, 2)
+                for name in stored[0]
+            }
 
     def _features_of(
         self, image: torch.Tensor, compute: Callable[[torch.Tensor], Features], network: nn.Module
@@ -46,8 +50,7 @@ class FeatureCache(nn.Module):
         path = self._path_of(image, network) if self.reads_disk else None
         if path is not None and path.is_file():
             return safetensors.torch.load_file(path)
-        with torch.autocast(image.device.type, enabled=False):
-            computed = compute(image[None].contiguous(memory_format=torch.channels_last))
+        computed = compute(image[None].contiguous(memory_format=torch.channels_last))
         maps = {name: x[0].permute(1, 2, 0).half().contiguous() for name, x in computed.items()}
         if path is not None and self.writes_disk and self._used_bytes < self._limit_bytes:
             with replacing(path) as scratch:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 
+PALETTE = ("#0072b2", "#d55e00", "#00845f", "#a8388f", "#8a6d00", "#5b4bd6", "#c1272d", "#007c91")
+
 
 @dataclass
 class Mark:

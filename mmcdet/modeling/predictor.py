@@ -13,6 +13,11 @@ def full_precision(like: torch.Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
+def sigmoid_(logits: torch.Tensor) -> torch.Tensor:
+    """ONNX Runtime's own is only good to 1e-7, which shows in a small probability's root."""
+    return 1 / (1 + (-logits).exp()) if torch.jit.is_tracing() else logits.sigmoid_()
+
+
 class TextClassifier(nn.Module):
     """logit = scale x cosine(projected region, text vector), with no bias: MMC-Det Eq. 1."""
 

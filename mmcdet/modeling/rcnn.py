@@ -3,7 +3,7 @@
 Shapes: B images, R regions, D text width. Boxes are xyxy pixels on the resized image.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from detectron2.structures import ImageList
 
 from mmcdet.data.samples import Sample
 from mmcdet.modeling.centernet import HeatmapProposals
+from mmcdet.modeling.clip_naming import EVERYDAY_NAMES
 from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import build_backbone
@@ -38,6 +39,7 @@ class TextRCNN(OpenVocabularyDetector):
         self.proposal_generator: Any = proposal_generator
         self.unshared_losses = proposal_generator.unshared_losses
         self.roi_heads = roi_heads
+        self.reference_names = EVERYDAY_NAMES if roi_heads.namer else ()
 
     @classmethod
     def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
@@ -49,6 +51,13 @@ class TextRCNN(OpenVocabularyDetector):
             "roi_heads": TextROIHeads(cfg, backbone.output_shape(), text_width),
             **cls.shared_config(cfg),
         }
+
+    def set_training_vocabulary(
+        self, names: Sequence[str], embed: Callable[[Sequence[str]], torch.Tensor]
+    ) -> None:
+        super().set_training_vocabulary(names, embed)
+        if self.roi_heads.namer:
+            self.roi_heads.namer.set_references(self.class_vectors, embed(self.reference_names))
 
     def _box_sums(
         self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
@@ -64,7 +73,7 @@ class TextRCNN(OpenVocabularyDetector):
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)
 
-    def _finders(self, images: ImageList) -> list[Finder]:
+    def batch_finders(self, images: ImageList) -> list[Finder]:
         features = self.backbone(images.tensor)
         proposals = self._proposals(images, features)
         return self.roi_heads.finders(features, proposals, images.image_sizes)

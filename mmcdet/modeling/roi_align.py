@@ -4,10 +4,12 @@ A bin's value is a weighted sum of feature cells, and the weight is a row factor
 factor. Shapes: B images, N boxes, C channels, H x W cells, P bins a side. Boxes are xyxy pixels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torchvision.ops import roi_align
 
 
 def _axis_weights(
@@ -91,8 +93,20 @@ class RoIPooler:
         return pooled.permute(0, 3, 1, 2)
 
 
+def roi_pooler(
+    features: torch.Tensor, boxes: list[torch.Tensor], stride: int, bins: int, step: int = 1
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """An `RoIPooler`; or, in a graph that is being exported, ONNX's own operator."""
+    if torch.jit.is_tracing():
+        rois = F.pad(torch.cat(boxes), (1, 0))  # such a graph takes one image, whose index is 0
+        return lambda maps: roi_align(maps, rois, bins, 1 / stride, 0, True)[..., ::step, ::step]
+    return RoIPooler.build(features, boxes, stride, bins, step)
+
+
 def box_means(features: torch.Tensor, boxes: list[torch.Tensor], stride: int) -> torch.Tensor:
     """RoIAlign to a single bin, which touches too many cells to be sparse. -> (N, C)"""
+    if torch.jit.is_tracing():
+        return roi_pooler(features, boxes, stride, 1)(features).flatten(1)
     rows, columns = _row_and_column_weights(boxes, features, stride, bins=1, step=1)
     weights = (rows.transpose(1, 2) * columns).flatten(1).split([len(b) for b in boxes])
     tables = features.permute(0, 2, 3, 1).flatten(1, 2)

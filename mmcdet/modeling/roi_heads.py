@@ -3,8 +3,8 @@
 Shapes: N boxes, K classes, D text width. Boxes are xyxy pixels.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,15 +18,17 @@ from torch import nn
 from mmcdet.errors import UserError
 from mmcdet.modeling.box_heads import Features
 from mmcdet.modeling.box_stage import BoxStage
-from mmcdet.modeling.detector import Finder, Target
+from mmcdet.modeling.clip_naming import ClipNamer
+from mmcdet.modeling.detector import Finder, Target, detections
 from mmcdet.modeling.mask_head import MaskHead
-from mmcdet.modeling.predictor import TextClassifier
+from mmcdet.modeling.predictor import TextClassifier, sigmoid_
 from mmcdet.modeling.registries import registered
 from mmcdet.modeling.selection import (
     Proposals,
+    best_after_nms,
     clip_boxes,
     sample_positives_and_negatives,
-    select_detections,
+    split_by_image,
 )
 
 Size = tuple[int, int]
@@ -39,6 +41,7 @@ class TextROIHeads(nn.Module):
         *,
         stages: Sequence[BoxStage],
         mask_head: MaskHead | None,
+        namer: ClipNamer | None,
         rois_per_image: int,
         positive_fraction: float,
         score_threshold: float,
@@ -50,6 +53,7 @@ class TextROIHeads(nn.Module):
         self._stages = list(stages)
         self.suffixes = [f"_stage{n}" for n in range(len(stages))] if len(stages) > 1 else [""]
         self.mask_head = mask_head
+        self.namer = namer
         self.rois_per_image = rois_per_image
         self.positive_fraction = positive_fraction
         self.score_threshold = score_threshold
@@ -71,10 +75,12 @@ class TextROIHeads(nn.Module):
         for iou, box_weights in zip(ious, weights, strict=True):
             head = build_head(cfg, input_shape)
             classifier = TextClassifier(head.class_width, text_width, cfg.MODEL.CLASSIFIER.SCALE)
-            stages.append(BoxStage(head, classifier, head.box_width, box_weights, iou))
+            judges = head_cfg.PREDICT_IOU and len(stages) == len(ious) - 1
+            stages.append(BoxStage(head, classifier, head.box_width, box_weights, iou, judges))
         return {
             "stages": stages,
             "mask_head": MaskHead(cfg, input_shape) if cfg.MODEL.MASK_ON else None,
+            "namer": ClipNamer(cfg, text_width) if cfg.MODEL.CLIP_NAMING.ENABLED else None,
             "rois_per_image": heads.BATCH_SIZE_PER_IMAGE,
             "positive_fraction": heads.POSITIVE_FRACTION,
             "score_threshold": heads.SCORE_THRESH_TEST,
@@ -127,6 +133,9 @@ class TextROIHeads(nn.Module):
             for suffix in self.suffixes
             for name in ("cls", "box_reg")
         }
+        if self._stages[-1].fit is not None:
+            last = self.suffixes[-1]
+            losses["loss_iou"] = totals["iou" + last] / totals["judged" + last].clamp(min=1)
         if self.mask_head is not None:
             losses["loss_mask"] = totals["mask"] / totals["mask_cells"].clamp(min=1)
         return losses
@@ -139,41 +148,70 @@ class TextROIHeads(nn.Module):
             outputs = stage(features, boxes)
             regions.append(outputs.regions)
             boxes = list(map(clip_boxes, stage.refine(outputs, boxes), image_sizes))
-        by_image = torch.stack(regions).split([len(image_boxes) for image_boxes in boxes], dim=1)
+        by_image = split_by_image(torch.stack(regions, dim=1), boxes)
+        fits: Sequence[torch.Tensor | None] = [None] * len(boxes)
+        if stage.fit is not None:
+            fits = split_by_image(stage.fit(outputs.box_features).sigmoid(), boxes)
         return [
-            functools.partial(
-                self._find,
+            _RegionFinder(
+                self,
                 {name: level[i : i + 1] for name, level in features.items()},
                 Proposals(boxes[i], proposals[i].objectness),
                 by_image[i],
+                fits[i],
                 size,
             )
             for i, size in enumerate(image_sizes)
         ]
 
-    def _find(
-        self,
-        features: Features,
-        refined: Proposals,
-        regions: torch.Tensor,
-        size: Size,
-        class_vectors: torch.Tensor,
-        count: int,
-        with_masks: bool,
-    ) -> Instances:
-        """For one image. regions is (stages, N, D)."""
-        scores = self._stages[0].classifier.compare(regions, class_vectors).sigmoid_().mean(dim=0)
-        if self.use_objectness:
-            scores = scores.mul_(refined.objectness[:, None]).sqrt_()
-        rows, classes = (scores > self.score_threshold).nonzero(as_tuple=True)
-        found = select_detections(
-            refined.boxes[rows], scores[rows, classes], classes, size, self.nms_threshold, count
+
+@dataclass
+class _RegionFinder(Finder):
+    heads: TextROIHeads
+    features: Features  # of this image alone
+    refined: Proposals
+    regions: torch.Tensor  # (N, stages, D)
+    fits: torch.Tensor | None  # (N, 1) predicted IoU
+    size: Size
+
+    def _probabilities(
+        self, boxes: torch.Tensor, regions: torch.Tensor, class_vectors: torch.Tensor
+    ) -> torch.Tensor:
+        classifier, namer = self.heads._stages[0].classifier, self.heads.namer
+        own = sigmoid_(classifier.compare(regions, class_vectors)).mean(dim=1)
+        if namer is None:
+            return own
+        return namer.blend(own, namer.embed(self.features, boxes), boxes, class_vectors)
+
+    def find(self, class_vectors: torch.Tensor, count: int, with_masks: bool) -> Instances:
+        heads, boxes = self.heads, self.refined.boxes
+        scores = self._probabilities(boxes, self.regions, class_vectors)
+        if self.fits is not None:
+            scores = scores * self.fits
+        if heads.use_objectness:
+            scores = scores.mul_(self.refined.objectness[:, None]).sqrt_()
+        rows, classes = (scores > heads.score_threshold).nonzero().unbind(dim=1)
+        scores = scores[rows, classes]
+        kept = best_after_nms(boxes[rows], scores, heads.nms_threshold, count, classes)
+        found = detections(
+            self.size,
+            boxes[rows[kept]],
+            scores[kept],
+            classes[kept],
+            F.normalize(self.regions[rows[kept]].mean(dim=1)),
         )
-        if self.mask_head is not None and with_masks:
+        if heads.mask_head is not None and with_masks:
             # Masks know no class, and one box is often found under many.
-            boxes, copies = found.pred_boxes.tensor.unique(dim=0, return_inverse=True)
-            found.pred_masks = self.mask_head(features, [boxes]).sigmoid()[copies]
+            distinct, copies = rows[kept].unique(return_inverse=True)
+            found.pred_masks = heads.mask_head(self.features, [boxes[distinct]]).sigmoid()[copies]
         return found
+
+    def proposals(self, class_vectors: torch.Tensor, count: int) -> torch.Tensor:
+        return self.refined.boxes[:count]
+
+    def name(self, boxes: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
+        regions = [stage(self.features, [boxes]).regions for stage in self.heads._stages]
+        return self._probabilities(boxes, torch.stack(regions, dim=1), class_vectors)
 
 
 def _with_gradient(features: torch.Tensor, factor: float) -> torch.Tensor:

@@ -25,6 +25,7 @@ from mmcdet.modeling.selection import (
     best_after_nms,
     clip_boxes,
     sample_positives_and_negatives,
+    top_indices,
 )
 
 
@@ -99,8 +100,8 @@ class ProposalNetwork(nn.Module):
         count: int | None = None,
     ) -> list[Proposals]:
         count = count or self.post_nms_topk[self.training]
-        considered = min(self.pre_nms_topk[self.training], len(outputs.anchors))
-        logits, best = outputs.logits.topk(considered, dim=1)
+        best = top_indices(outputs.logits, self.pre_nms_topk[self.training])
+        logits = outputs.logits.gather(1, best)
         deltas = outputs.deltas.gather(1, best[..., None].expand(-1, -1, 4))
         decoded = self.box_coder.apply_deltas(deltas.flatten(0, 1), outputs.anchors[best.flatten()])
         proposals = []

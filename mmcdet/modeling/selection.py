@@ -1,9 +1,9 @@
 """Choosing among boxes: seeded sampling for training, and NMS. Boxes are xyxy pixels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from detectron2.structures import Boxes, Instances
 from torchvision.ops import batched_nms, nms
 
 
@@ -27,6 +27,13 @@ def sample_positives_and_negatives(
     return positives, draw(0, count - len(positives))
 
 
+def top_indices(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Of the `count` highest along the last axis, or of all if there are fewer. Best first."""
+    if torch.jit.is_tracing():  # `min` would fix the traced picture's size in an exported graph
+        return scores.argsort(dim=-1, descending=True)[..., :count]
+    return scores.topk(min(count, scores.shape[-1])).indices
+
+
 def best_after_nms(
     boxes: torch.Tensor,
     scores: torch.Tensor,
@@ -39,34 +46,27 @@ def best_after_nms(
     A box is only ever suppressed by a better one, so NMS over the best few gives the start of the
     full answer. Only as many boxes as that takes are looked at.
     """
-    order = scores.argsort(descending=True, stable=True)
-    ranks = -torch.arange(len(order), device=scores.device, dtype=torch.float32)  # breaks ties
-    length = 4 * count
-    while True:
-        best = order[:length]
+
+    def survivors(rows: torch.Tensor) -> torch.Tensor:
+        ranks = -torch.arange(rows.shape[0], device=rows.device).float()  # breaks ties
         if classes is None:
-            kept = nms(boxes[best], ranks[:length], threshold)
-        else:
-            kept = batched_nms(boxes[best], ranks[:length], classes[best], threshold)
-        if len(kept) >= count or length >= len(order):
-            return best[kept[:count]]
+            return rows[nms(boxes[rows], ranks, threshold)[:count]]
+        return rows[batched_nms(boxes[rows], ranks, classes[rows], threshold)[:count]]
+
+    if torch.jit.is_tracing():  # a graph has no loop, and ONNX's sort is always stable
+        return survivors(scores.argsort(descending=True))
+    order, length = scores.argsort(descending=True, stable=True), 4 * count
+    while len(kept := survivors(order[:length])) < count and length < len(order):
         length *= 3
-
-
-def select_detections(
-    boxes: torch.Tensor,
-    scores: torch.Tensor,
-    classes: torch.Tensor,
-    image_size: tuple[int, int],
-    threshold: float,
-    count: int,
-) -> Instances:
-    kept = best_after_nms(boxes, scores, threshold, count, classes)
-    return Instances(
-        image_size, pred_boxes=Boxes(boxes[kept]), scores=scores[kept], pred_classes=classes[kept]
-    )
+    return kept
 
 
 def clip_boxes(boxes: torch.Tensor, image_size: tuple[int, int]) -> torch.Tensor:
     height, width = image_size
-    return boxes.clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+    x, y = boxes[:, 0::2].clamp(0, width), boxes[:, 1::2].clamp(0, height)
+    return torch.stack([x, y], dim=2).flatten(1)
+
+
+def split_by_image(rows: torch.Tensor, boxes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """`rows` has one for each of `boxes`, image after image."""
+    return [rows] if len(boxes) == 1 else list(rows.split([len(own) for own in boxes]))

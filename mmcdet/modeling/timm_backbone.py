@@ -38,20 +38,20 @@ class TimmStage(nn.Sequential):
         return self
 
 
-def timm_stages(cfg: CfgNode) -> dict[str, TimmStage]:
-    """The configured model, cut after each feature map. res1 is a stem of stride 2, if any."""
+def timm_model(cfg: CfgNode, **more_options: Any) -> nn.Module:
     import timm
 
     name, options = cfg.MODEL.TIMM.NAME, cfg.MODEL.TIMM.OPTIONS
     try:
-        model = timm.create_model(
-            name,
-            pretrained=cfg.MODEL.TIMM.PRETRAINED,
-            features_only=True,
-            **dict(zip(options[::2], options[1::2], strict=True)),
-        )
+        more_options |= dict(zip(options[::2], options[1::2], strict=True))
+        return timm.create_model(name, pretrained=cfg.MODEL.TIMM.PRETRAINED, **more_options)
     except (RuntimeError, OSError, TypeError, ValueError) as error:
         raise UserError(f"MODEL.TIMM: cannot load {name}: {error}") from error
+
+
+def timm_stages(cfg: CfgNode) -> dict[str, TimmStage]:
+    """The configured model, cut after each feature map. res1 is a stem of stride 2, if any."""
+    name, model = cfg.MODEL.TIMM.NAME, timm_model(cfg, features_only=True)
     if not isinstance(model, nn.ModuleDict):
         raise UserError(f"MODEL.TIMM.NAME: {name} is no chain of stages, as ResNet and Swin are.")
     for layer in model.modules():

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from mmcdet.data.catalog import resolve_spec
-from mmcdet.data.datasets import load_test_boxes
 from mmcdet.evaluation.bootstrap import RESAMPLINGS, resampled_ap50, resampling_weights
 from mmcdet.evaluation.detections import read_predictions
 from mmcdet.files import read_json, replacing
@@ -58,9 +57,9 @@ def measure(cells: Cells) -> dict[tuple[str, str], Figure]:
         is_coco = results[name].get("protocol", {}).get("metric") == "COCO AP"
         predictions = job.stage_folder / "predictions.json"
         if is_coco and job.cfg and predictions.exists() and (job.folder, kind) not in resampled:
-            dataset = load_test_boxes(resolve_spec(job.cfg.DATASETS.TEST[0]))
+            spec = resolve_spec(job.cfg.DATASETS.TEST[0])
+            dataset, detections = read_predictions(predictions, spec)
             weights = resampling_weights(len(dataset.records))
-            detections = read_predictions(predictions, dataset)
             resampled[job.folder, kind] = resampled_ap50(dataset, detections, weights, kind)
         figures[place] = Figure(value, resampled.get((job.folder, kind), {}).get(metric))
     return figures

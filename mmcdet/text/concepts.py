@@ -12,6 +12,7 @@ from mmcdet.text.names import normalize_name
 # is, the stronger the other has to be.
 COMPOUND_SHARES = ((0.10, 0.80), (0.20, 0.45), (1 / 3, 0.10))
 MIN_COMPOUND_COUNT = 3  # shares of fewer mentions say nothing
+COUNTED = 50_000  # the commonest concepts keep their counts
 
 
 class Concept(NamedTuple):
@@ -42,7 +43,10 @@ class Mention(NamedTuple):
 class ConceptVocabulary:
     """The concepts that can be targets, and the phrases that are not cut to their head noun."""
 
-    def __init__(self, names: Sequence[str], compounds: Iterable[str]) -> None:
+    def __init__(
+        self, names: Sequence[str], compounds: Iterable[str], counts: Mapping[str, int] = {}
+    ) -> None:
+        self.counts = dict(counts)  # of mentions, also for concepts too rare to be targets
         self.names = list(names)
         self.compounds = frozenset(compounds)
         self.index = {name: position for position, name in enumerate(self.names)}
@@ -68,7 +72,11 @@ class ConceptVocabulary:
         for readings, count in counts.items():
             concept_counts[next((r for r in readings if r in compounds), readings[-1])] += count
         frequent = {name for name, count in concept_counts.items() if count >= min_count}
-        return cls(sorted(frequent | extras), compounds)
+        return cls(sorted(frequent | extras), compounds, dict(concept_counts.most_common(COUNTED)))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The constructor's arguments, as plain data."""
+        return {"names": self.names, "compounds": sorted(self.compounds), "counts": self.counts}
 
     def resolve(self, mentions: Sequence[Mention]) -> list[Concept]:
         """Each mention's longest known compound, or else its head noun, however rare."""
@@ -76,6 +84,11 @@ class ConceptVocabulary:
             next((r for r in mention.readings if r.name in self.compounds), mention.readings[-1])
             for mention in mentions
         ]
+
+
+def concept_of(class_name: str) -> str:
+    """A caption says "bow", never "bow (weapon)"."""
+    return normalize_name(class_name.partition("(")[0])
 
 
 def _find_compounds(counts: Mapping[tuple[str, ...], int], min_count: int) -> set[str]:

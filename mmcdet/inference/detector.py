@@ -1,0 +1,202 @@
+"""`mmcdet.Detector`: a checkpoint that finds whatever it is asked for."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.modeling import detector_postprocess
+from detectron2.structures import Instances
+from PIL import Image
+
+from mmcdet.data.images import UnreadableImage
+from mmcdet.data.samples import Sample
+from mmcdet.data.sources import testing_sample_maker
+from mmcdet.engine.trained import TrainedModel
+from mmcdet.errors import UserError
+from mmcdet.inference.drawing import draw_detections
+from mmcdet.inference.inputs import Input, Origin, expand, is_one_picture, pictures_of
+from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.text.names import normalize_name
+
+MAX_CLASSES = 100_000
+
+
+@dataclass(eq=False)
+class Prediction:
+    """One picture's N detections, best first."""
+
+    boxes: np.ndarray  # (N, 4) xyxy, in the upright picture's pixels
+    scores: np.ndarray  # (N,)
+    labels: list[str]  # as they were asked for
+    class_ids: np.ndarray  # (N,) indices into the classes that were asked for
+    size: tuple[int, int]  # height, width
+    origin: Origin = field(repr=False)
+    masks: np.ndarray | None = field(default=None, repr=False)  # (N, height, width) bool
+    embeddings: np.ndarray | None = field(default=None, repr=False)  # (N, width) unit vectors
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    @property
+    def path(self) -> Path | None:
+        return self.origin.path
+
+    @property
+    def frame(self) -> int | None:
+        return self.origin.frame
+
+    def draw(self, picture: Image.Image | None = None) -> Image.Image:
+        """The picture is read again, unless it is given."""
+        captions = [f"{name} {s:.2f}" for name, s in zip(self.labels, self.scores, strict=True)]
+        picture = picture or self.origin.read()
+        return draw_detections(picture, self.boxes, captions, self.class_ids, self.masks)
+
+
+@dataclass(frozen=True)
+class Question:
+    """The part of a vocabulary that one of a checkpoint's models answers for."""
+
+    model: TrainedModel
+    class_ids: torch.Tensor  # (K,) places in the whole vocabulary
+    vectors: torch.Tensor  # (K, D)
+    threshold: float
+
+
+class Detector:
+    def __init__(self, trained: TrainedModel) -> None:
+        self._trained = trained
+
+    @classmethod
+    def load(
+        cls, path: str | Path, device: str = "auto", overrides: Sequence[Any] = ()
+    ) -> "Detector":
+        """`overrides` are config keys and their values: KEY, VALUE, KEY, ..."""
+        return cls(TrainedModel(path, ["MODEL.DEVICE", str(device), *overrides]))
+
+    @property
+    def model(self) -> OpenVocabularyDetector:
+        """The Detectron2 model, with the classes that it had boxes of as its vocabulary."""
+        return self._trained.detector
+
+    @property
+    def classes(self) -> list[str]:
+        """What is looked for when no classes are given."""
+        return self._trained.default_names
+
+    @property
+    def threshold(self) -> float:
+        return self._trained.threshold
+
+    def __call__(
+        self,
+        images: Input | Iterable[Input],
+        classes: Sequence[str] | str | None = None,
+        threshold: float | None = None,
+        embeddings: bool = False,
+    ) -> Any:
+        """A `Prediction` for one picture; a list of them for several, a folder or a video."""
+        found = [found for _, found in self.stream(images, classes, threshold, embeddings)]
+        return found[0] if is_one_picture(images) else found
+
+    def stream(
+        self,
+        images: Input | Iterable[Input],
+        classes: Sequence[str] | str | None = None,
+        threshold: float | None = None,
+        embeddings: bool = False,
+        on_error: Callable[[UserError], None] | None = None,
+    ) -> Iterator[tuple[Image.Image, Prediction]]:
+        """Each picture with its detections. An unreadable file goes to `on_error`, if given."""
+        names, questions = self.questions(classes, threshold)
+
+        def prepared() -> Iterator[tuple[Origin, Image.Image, list[Sample]]]:
+            makers = [testing_sample_maker(question.model.cfg) for question in questions]
+            for given in expand(images):
+                try:
+                    for origin, picture in pictures_of(given):
+                        yield origin, picture, [maker.of_picture(picture) for maker in makers]
+                except UnreadableImage as error:
+                    if on_error is None:
+                        raise
+                    on_error(error)
+
+        for batch in _read_ahead(
+            itertools.batched(prepared(), self._trained.cfg.TEST.IMS_PER_BATCH)
+        ):
+            origins, pictures, samples = zip(*batch, strict=True)
+            answers = map(_answer, questions, zip(*samples, strict=True))
+            for origin, picture, *parts in zip(origins, pictures, *answers, strict=True):
+                yield picture, self._prediction(parts, names, origin, embeddings)
+
+    def questions(
+        self, classes: Sequence[str] | str | None, threshold: float | None
+    ) -> tuple[list[str], list[Question]]:
+        """The names, and each model's part of them. A name is encoded only the first time."""
+        if isinstance(classes, str):
+            classes = [name.strip() for name in classes.split(",") if name.strip()]
+        names = list(self.classes if classes is None else classes)
+        if not 0 < len(names) <= MAX_CLASSES:
+            raise UserError(f"Give from 1 to {MAX_CLASSES:,} class names, not {len(names):,}.")
+        first_of: dict[str, int] = {}  # "cat" and "Cats" are one class, and find an object once
+        for row, name in enumerate(names):
+            if not isinstance(name, str) or not normalize_name(name):
+                raise UserError(f"{name!r} is not a class name.")
+            first_of.setdefault(normalize_name(name), row)
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
+        rows = list(first_of.values())
+        return names, [
+            Question(
+                model,
+                torch.tensor([rows[i] for i in own], device=model.device),
+                model.embed([names[rows[i]] for i in own]),
+                model.threshold if threshold is None else threshold,
+            )
+            for model, own in self._trained.routes([names[row] for row in rows])
+        ]
+
+    def _prediction(
+        self, parts: Sequence[Instances], names: Sequence[str], origin: Origin, embeddings: bool
+    ) -> Prediction:
+        order = torch.cat([part.scores for part in parts]).argsort(descending=True, stable=True)
+
+        def column(name: str) -> np.ndarray:
+            values = [getattr(part.get(name), "tensor", part.get(name)) for part in parts]
+            return torch.cat(values)[order[: self.model.detections_per_image]].cpu().numpy()
+
+        class_ids = column("pred_classes")
+        return Prediction(
+            column("pred_boxes"),
+            column("scores"),
+            [names[label] for label in class_ids],
+            class_ids,
+            parts[0].image_size,
+            origin,
+            column("pred_masks") if all(part.has("pred_masks") for part in parts) else None,
+            column("pred_embeddings") if embeddings else None,
+        )
+
+
+@torch.no_grad()
+def _answer(question: Question, samples: Sequence[Sample]) -> list[Instances]:
+    detector, answers = question.model.detector, []
+    for sample, finder in zip(samples, detector.finders(samples), strict=True):
+        found = finder.find(question.vectors, detector.detections_per_image, with_masks=True)
+        found = found[found.scores >= question.threshold]
+        found.pred_classes = question.class_ids[found.pred_classes]
+        answers.append(detector_postprocess(found, *sample.original_size))
+    return answers
+
+
+def _read_ahead[T](batches: Iterator[tuple[T, ...]]) -> Iterator[tuple[T, ...]]:
+    """The next batch is decoded while the model works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, batches, ())
+        while batch := coming.result():
+            coming = pool.submit(next, batches, ())
+            yield batch

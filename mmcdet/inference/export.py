@@ -1,0 +1,144 @@
+"""A detector as one ONNX graph, from a picture's own pixels to its final boxes.
+
+The graph is traced, and sizes are tensors in it. Whatever turns one into a Python number, such as
+`len` or `min`, fixes the traced picture's size, so the exported graph is tried on another.
+"""
+
+import importlib.util
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.structures import ImageList
+from torch import nn
+
+from mmcdet.errors import UserError
+from mmcdet.files import replacing
+from mmcdet.inference.detector import Detector, Question
+from mmcdet.modeling.selection import clip_boxes, top_indices
+
+OPSET = 17
+OUTPUTS = ("boxes", "scores", "class_ids")
+PROBE = "features"  # an output only while the graph is checked
+TRACED_SIZE, TRIED_SIZE = (300, 400), (370, 210)
+TOLERANCE = 0.01
+FIXED_ONE = 2**22
+
+
+def _resample(pixels: torch.Tensor, axis: int, new: Any) -> torch.Tensor:
+    """Pillow's bilinear filter along one axis of (H, W, 3) int32, in its fixed-point arithmetic."""
+    old: Any = torch.as_tensor(pixels.shape[axis])
+    scale = old.double() / new
+    reach = scale.clamp(min=1)  # the filter widens when it shrinks
+    centres = (torch.arange(new)[:, None].double() + 0.5) * scale
+    taps = (centres - reach + 0.5).floor() + torch.arange((2 * reach).ceil().long() + 1)
+    weights = (1 - (taps + 0.5 - centres).abs() / reach).clamp(min=0) * ((taps >= 0) & (taps < old))
+    weights = (weights / weights.sum(dim=1, keepdim=True) * FIXED_ONE + 0.5).int()
+    lines = pixels.transpose(0, axis)[taps.long().clamp(min=0).minimum(old - 1)]
+    sums = (lines * weights[..., None, None]).sum(dim=1, dtype=torch.int32) + FIXED_ONE // 2
+    return sums.div(FIXED_ONE, rounding_mode="floor").transpose(0, axis)
+
+
+def _resized(image: torch.Tensor, short_side: int, max_side: int) -> torch.Tensor:
+    """(H, W, 3) -> (3, height, width): the very pixels that `ShortSide` gives."""
+    sides = torch.stack([torch.as_tensor(side) for side in image.shape[:2]]).double()
+    wanted = sides * (short_side / sides.min())
+    wanted = (wanted * (max_side / wanted.max()).clamp(max=1) + 0.5).long().clamp(min=1)
+    return _resample(_resample(image.int(), 1, wanted[1]), 0, wanted[0]).float().permute(2, 0, 1)
+
+
+class _Graph(nn.Module):
+    def __init__(self, questions: Sequence[Question], count: int) -> None:
+        super().__init__()
+        self.questions = questions
+        self.detectors = nn.ModuleList(question.model.detector for question in questions)
+        self.count = count
+
+    def forward(self, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """(H, W, 3) uint8 RGB -> `OUTPUTS`, and `PROBE`"""
+        maps: list[torch.Tensor] = []
+        backbone = self.questions[0].model.detector.backbone
+        with backbone.register_forward_hook(lambda *call: maps.extend(call[2].values())):
+            parts = [self._answer(question, image) for question in self.questions]
+        boxes, scores, class_ids = (torch.cat(column) for column in zip(*parts, strict=True))
+        best = top_indices(scores, self.count)
+        return boxes[best], scores[best], class_ids[best], torch.cat([m.flatten() for m in maps])
+
+    def _answer(self, question: Question, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        detector, sizes = question.model.detector, question.model.cfg.INPUT
+        pixels = _resized(image, sizes.MIN_SIZE_TEST, sizes.MAX_SIZE_TEST)
+        pixels = pixels.flip(0) if sizes.FORMAT == "BGR" else pixels
+        _, height, width = pixels.shape
+        padded = [height, width]
+        for multiple in (sizes.PAD_MULTIPLE_TEST, detector.size_divisibility):
+            padded = [(side + multiple - 1) // multiple * multiple for side in padded]
+        pixels = (pixels - detector.pixel_mean) / detector.pixel_std
+        pixels = F.pad(pixels, (0, padded[1] - width, 0, padded[0] - height))
+        (finder,) = detector.batch_finders(ImageList(pixels[None], [(height, width)]))
+        found = finder.find(question.vectors, detector.detections_per_image, with_masks=False)
+
+        down, across = (torch.as_tensor(image.shape[i]) / s for i, s in enumerate([height, width]))
+        boxes = found.pred_boxes.tensor * torch.stack([across, down, across, down])
+        boxes = clip_boxes(boxes, (image.shape[0], image.shape[1]))
+        is_shown = (found.scores >= question.threshold) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        rows = is_shown.nonzero()[:, 0]
+        return boxes[rows], found.scores[rows], question.class_ids[found.pred_classes[rows]]
+
+
+def export_onnx(
+    detector: Detector, classes: Sequence[str] | None, threshold: float | None, path: Path
+) -> list[str]:
+    """Gives the classes, which the file's metadata lists too."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise UserError("Exporting needs two more packages: pip install onnx onnxruntime")
+    import onnx
+
+    names, questions = detector.questions(classes, threshold)
+    if any(
+        question.model.cfg.MODEL.ROI_BOX_HEAD.NAME == "FullyConnectedHead" for question in questions
+    ):
+        raise UserError("CenterNet2's cascade cannot be exported. The other detectors can.")
+    graph = _Graph(questions, detector.model.detections_per_image).eval()
+    traced, other = (
+        np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+        for size in (TRACED_SIZE, TRIED_SIZE)
+    )
+    with replacing(path) as scratch, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            graph,
+            (torch.from_numpy(traced),),
+            str(scratch),
+            input_names=["image"],
+            output_names=[*OUTPUTS, PROBE],
+            dynamic_axes={"image": {0: "height", 1: "width"}, PROBE: {0: "values"}}
+            | {name: {0: "found"} for name in OUTPUTS},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+        _check(scratch, other, graph(torch.from_numpy(other))[-1].numpy())
+        model = onnx.load(scratch, "protobuf")
+        del model.graph.output[-1]
+        onnx.helper.set_model_props(model, {"classes": json.dumps(names)})
+        onnx.save(model, scratch, "protobuf")
+    return names
+
+
+def _check(path: Path, image: np.ndarray, expected: np.ndarray) -> None:
+    """Some of timm's backbones keep the traced size. Made-up pixels may show no object at all, so
+    it is their features that are compared."""
+    import onnxruntime
+
+    try:
+        *_, probe = onnxruntime.InferenceSession(path).run(None, {"image": image})
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise UserError(f"This model cannot be exported for other sizes: {error}") from error
+    if (
+        probe.shape != expected.shape
+        or abs(probe - expected).max() > TOLERANCE * abs(expected).max()
+    ):
+        raise UserError("This backbone cannot be exported: at other sizes, its features are wrong.")

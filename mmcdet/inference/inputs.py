@@ -1,0 +1,110 @@
+"""From whatever a user has to upright RGB pictures, one at a time."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmcdet.data.images import IMAGE_SUFFIXES, UnreadableImage, read_image, upright_rgb
+from mmcdet.errors import UserError
+from mmcdet.files import files_below
+
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"})
+# Pillow reads these only with a plug-in. They are tried, so that none is passed over in silence.
+PHONE_SUFFIXES = frozenset({".heic", ".heif"})
+# FFmpeg goes by content, and a playlist named .mp4 would make it open other files and addresses.
+VIDEO_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "file"}
+USUAL_FRAME_RATE = Fraction(25)
+
+Input = str | os.PathLike[str] | Image.Image | np.ndarray
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a picture came from, and how to get it again."""
+
+    read: Callable[[], Image.Image]
+    path: Path | None = None
+    frame: int | None = None  # of a video, from 0
+    seconds: float = 0.0  # into the video
+    frame_rate: Fraction = USUAL_FRAME_RATE
+
+
+def is_one_picture(given: Any) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return not Path(given).is_dir() and Path(given).suffix.lower() not in VIDEO_SUFFIXES
+    return isinstance(given, Image.Image) or (isinstance(given, np.ndarray) and given.ndim < 4)
+
+
+def expand(inputs: Input | Iterable[Input]) -> Iterator[Path | Image.Image | np.ndarray]:
+    """Folders become the pictures and videos below them, in sorted order."""
+    is_single = isinstance(inputs, str | os.PathLike) or is_one_picture(inputs)
+    given: Any
+    for given in inputs if isinstance(inputs, Iterable) and not is_single else [inputs]:
+        if isinstance(given, Image.Image | np.ndarray):
+            yield given
+        elif not isinstance(given, str | os.PathLike):
+            raise UserError(f"Give paths, PIL images or NumPy arrays, not {type(given).__name__}.")
+        elif not Path(given).is_dir():
+            yield Path(given)
+        elif files := files_below(Path(given), IMAGE_SUFFIXES | VIDEO_SUFFIXES | PHONE_SUFFIXES):
+            yield from files
+        else:
+            raise UserError(f"{given} has no pictures or videos. Check the path.")
+
+
+def pictures_of(given: Path | Image.Image | np.ndarray) -> Iterator[tuple[Origin, Image.Image]]:
+    if isinstance(given, Path) and given.suffix.lower() in VIDEO_SUFFIXES:
+        yield from _frames(given)
+        return
+    if isinstance(given, Path):
+        origin = Origin(functools.partial(read_image, given, str(given)), given)
+    else:
+        origin = Origin(functools.partial(_from_memory, given))
+    yield origin, origin.read()
+
+
+def _from_memory(given: Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(given, np.ndarray):
+        is_picture = given.ndim == 2 or (given.ndim == 3 and given.shape[2] in (1, 3, 4))
+        if given.dtype != np.uint8 or not is_picture:
+            raise UserError(
+                f"An array must be uint8 RGB, height x width x 3, not {given.dtype} {given.shape}."
+            )
+        given = Image.fromarray(given[..., 0] if given.shape[2:] == (1,) else given)
+    if 0 in given.size:
+        raise UserError("A picture has no pixels.")
+    return upright_rgb(given)
+
+
+def _frames(path: Path) -> Generator[tuple[Origin, Image.Image]]:
+    import av
+
+    try:
+        with av.open(str(path.absolute()), options=VIDEO_OPTIONS) as video:
+            if not video.streams.video:
+                raise UnreadableImage(f"{path} holds no video. Replace the file.")
+            stream = video.streams.video[0]
+            rate = stream.guessed_rate or USUAL_FRAME_RATE
+            for number, frame in enumerate(video.decode(stream)):
+                seconds = float(number / rate) if frame.time is None else frame.time
+                again = functools.partial(_frame, path, number)
+                # Phones store an upright film on its side, with a note to turn it.
+                picture = frame.to_image().rotate(frame.rotation, expand=True)
+                yield Origin(again, path, number, seconds, rate), picture
+    except av.FFmpegError as error:
+        cause = error.strerror
+        raise UnreadableImage(f"{path} cannot be read: {cause}. Replace the file.") from error
+
+
+def _frame(path: Path, number: int) -> Image.Image:
+    with contextlib.closing(_frames(path)) as frames:
+        return next(itertools.islice(frames, number, None))[1]
