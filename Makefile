@@ -2,7 +2,7 @@ ENV := .conda
 BIN := $(ENV)/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: env demo test lint
+.PHONY: env demo test lint gpu-check
 
 env: $(ENV)/.installed
 
@@ -23,6 +23,12 @@ demo: env
 
 test: env
 	"$(BIN)/python" -m pytest
+
+gpu-check: env
+	"$(BIN)/python" -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No CUDA device.')"
+	"$(BIN)/python" -m pytest tests/test_cuda.py
+	"$(BIN)/mmcdet" benchmark --json output/gpu.json \
+		--only ovcoco_step --only recipe_ovcoco --only recipe_ovlvis --only recipe_aligndet
 
 lint: env
 	"$(BIN)/ruff" check .

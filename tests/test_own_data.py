@@ -45,6 +45,10 @@ def run(scene_folder, tiny_clip, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own") / "output/run"
     toy = TINY_MODELS["quick/coco_mini_best.yaml"] | SHORT | {"TEXT.MODEL": tiny_clip}
     toy |= {"MODEL.TIMM.PRETRAINED": False, "CONCEPTS.MIN_COUNT": 2}
+    # Anchors of the shapes' size find some of them at once, so there is a threshold to fit.
+    toy |= {"MODEL.PROPOSAL_GENERATOR.NAME": "RPN", "MODEL.RPN.IN_FEATURES": ["fused"]}
+    toy |= {"MODEL.ANCHOR_GENERATOR.SIZES": [[30]], "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[1]]}
+    toy |= {"MODEL.CLASSIFIER.SCALE": 2, "TEST.DETECTIONS_PER_IMAGE": 500}
     toy |= {f"INPUT.MAX_SIZE_{kind}": 96 for kind in ("TRAIN", "CAPTIONS", "TEST")}
     data = ["--boxes", "annotations/instances_boxes.json", "--images", "boxes"]
     data += ["--captions", "annotations/captions_captions.json", "--caption-images", "captions"]

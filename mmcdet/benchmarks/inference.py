@@ -39,7 +39,7 @@ def _detect(
         inputs = [{"image": tensor, "height": image.shape[0], "width": image.shape[1]}]
         found["stock"] = stock(inputs)[0]["instances"].to("cpu")
 
-    results = {}
+    results: dict[str, float] = {}
     for count in CLASS_COUNTS:
         names = words(count)
         runners: dict[str, Any] = {"ours": lambda n=names: found.update(ours=detector(image, n, 0))}
@@ -58,6 +58,7 @@ def _differences(ours: Any, stock: Any) -> dict[str, float]:
     distances = np.abs(ours.boxes[:, None] - stock.pred_boxes.tensor.numpy()).max(axis=2)
     shared = min(len(ours), len(stock))
     return {
+        "distinct boxes": len(np.unique(ours.boxes, axis=0)),  # a box gets its mask only once
         "score difference": float(abs(ours.scores[:shared] - stock.scores[:shared].numpy()).max()),
         "box difference, of the side": float(distances.min(axis=1).max() / max(ours.size)),
     }

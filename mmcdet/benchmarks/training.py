@@ -80,7 +80,8 @@ def ovcoco_step(bench: Bench) -> dict[str, float]:
 
 def _small_steps(bench: Bench, config: str, stage: str, num_classes: int) -> dict[str, float]:
     sizes = ("SOLVER.IMS_PER_BATCH", 2, "SOLVER.CAPTIONS_PER_BATCH", 8)
-    trainer, results = bench.trainer(config, stage, num_classes, *sizes), {}
+    trainer = bench.trainer(config, stage, num_classes, *sizes)
+    results: dict[str, float] = {}
     device = trainer.method.detector.device
     for share in map(made_up_share, trainer.data.sources):
         step = functools.partial(trainer.take_step, [share])

@@ -94,12 +94,12 @@ def _csv_rows(path: Path) -> Rows:
         for number, row in enumerate(rows, start=skipped + 1):
             if not "".join(row).strip():
                 continue
-            if has_two_columns:  # so an unquoted comma can only be the caption's
+            if has_two_columns and (row[1:] or _is_picture(row[0])):  # any comma is the caption's
                 row = [row[0], f"{delimiter} ".join(filter(None, row[1:]))]
             if len(row) <= max(picture, caption) or "".join(row[max(width, 2) :]).strip():
                 raise UserError(
                     f"{path}, row {number} has {len(row)} fields, and the header has {width}. "
-                    "Put a caption that holds the separator in double quotes."
+                    "Keep each row on one line, and quote a caption that holds the separator."
                 )
             yield row[picture], [row[caption]]
     except csv.Error as error:

@@ -36,7 +36,8 @@ def read_label_folder(labels: Path, images: Path) -> tuple[list[Record], list[Ca
     if not files:
         raise UserError(f"{labels} has no YOLO .txt or Pascal VOC .xml files. Check the path.")
     names = {} if is_voc else _yolo_names(labels)
-    pictures, records = _pictures_by_stem(images), []
+    pictures = _pictures_by_stem(images)
+    records: list[Record] = []
     unlabelled = sorted(pictures.keys() - {_stem(file, labels) for file in files})
     # To YOLO, a picture with no file shows no object. VOC's folder holds other tasks' pictures too.
     for stem, file in sorted(

@@ -93,7 +93,8 @@ def _frames(path: Path) -> Generator[tuple[Origin, Image.Image]]:
             if not video.streams.video:
                 raise UnreadableImage(f"{path} holds no video. Replace the file.")
             stream = video.streams.video[0]
-            rate = stream.guessed_rate or USUAL_FRAME_RATE
+            guess = stream.guessed_rate or USUAL_FRAME_RATE
+            rate = Fraction(guess.numerator, guess.denominator)
             for number, frame in enumerate(video.decode(stream)):
                 seconds = float(number / rate) if frame.time is None else frame.time
                 again = functools.partial(_frame, path, number)

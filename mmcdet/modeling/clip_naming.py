@@ -37,7 +37,7 @@ class ClipNamer(nn.Module):
     def __init__(
         self,
         *,
-        pool: nn.Module,
+        pool: Any,  # timm's AttentionPool2d
         attend: bool,
         temperature: float,
         trained_weight: float,

@@ -170,7 +170,7 @@ class OpenVocabularyDetector(nn.Module, ABC):
         )
 
     def finders(self, samples: Sequence[Sample]) -> list[Finder]:
-        by_index = {}
+        by_index: dict[int, Finder] = {}
         for indices, images in self.batches(samples):
             by_index.update(zip(indices, self.batch_finders(images), strict=True))
         return [by_index[index] for index in range(len(samples))]

@@ -71,7 +71,7 @@ class TextROIHeads(nn.Module):
         weights = cascade.BBOX_REG_WEIGHTS if cascade.IOUS else [head_cfg.BBOX_REG_WEIGHTS]
         if len(ious) != len(weights):
             raise UserError(f"The IoU thresholds {ious} need as many sets of BBOX_REG_WEIGHTS.")
-        stages = []
+        stages: list[BoxStage] = []
         for iou, box_weights in zip(ious, weights, strict=True):
             head = build_head(cfg, input_shape)
             classifier = TextClassifier(head.class_width, text_width, cfg.MODEL.CLASSIFIER.SCALE)
