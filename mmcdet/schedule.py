@@ -17,8 +17,9 @@ SMALLER_VIEW, SMALLER_VIEW_WORK = 0.6, 0.7  # its short side over the long one, 
 MOST_EPOCHS = 40
 FEWEST_STEPS = 300
 MANY_IMAGES = 1000
-# On a CPU: four minutes of the backbone and seven of training on two cores, unless data is plenty.
-BACKBONE_PASSES, TRAINING_PASSES, CPU_EPOCHS = 1200, 10_000, 6
+FEW_IMAGES_RATE = 0.002  # a short run needs many large steps to learn where edges lie
+# On a CPU: four minutes of the backbone and nine of training on two cores, unless data is plenty.
+BACKBONE_PASSES, TRAINING_PASSES, CPU_EPOCHS = 1200, 13_000, 6
 GPU_PASSES, GPU_EPOCHS = 100_000, 12
 CAPTION_EPOCHS, CAPTION_STEPS = 6, {"cpu": 500, "gpu": 5000}
 
@@ -33,7 +34,7 @@ class Amounts:
 def fit_schedule(cfg: CfgNode, amounts: Amounts, device_type: str) -> Settings:
     """For the stages `boxes` and `captions`."""
     kind, count = "cpu" if device_type == "cpu" else "gpu", amounts.images
-    batch = 4 if count < MANY_IMAGES else 8 if kind == "cpu" else 16
+    batch = 2 if count < MANY_IMAGES else 8 if kind == "cpu" else 16
     settings: Settings = {"SOLVER.IMS_PER_BATCH": batch}
     passes = max(min(MOST_EPOCHS * count, GPU_PASSES), GPU_EPOCHS * count)
     if cfg.MODEL.BACKBONE.FREEZE_AT < 5:  # a paper's model, whose own sizes stay
@@ -43,6 +44,8 @@ def fit_schedule(cfg: CfgNode, amounts: Amounts, device_type: str) -> Settings:
         side = _side(amounts, kind)
         work = (side / BASE_SIDE) ** 2
         settings |= _views(side, amounts, kind)
+        if count < MANY_IMAGES:
+            settings["SOLVER.BASE_LR"] = FEW_IMAGES_RATE
         if kind == "cpu":
             passes = max(
                 min(MOST_EPOCHS * count, round(TRAINING_PASSES / work)), CPU_EPOCHS * count
@@ -50,7 +53,7 @@ def fit_schedule(cfg: CfgNode, amounts: Amounts, device_type: str) -> Settings:
     epoch = math.ceil(amounts.captioned / cfg.SOLVER.CAPTIONS_PER_BATCH)
     caption_steps = max(min(CAPTION_EPOCHS * epoch, CAPTION_STEPS[kind]), epoch, FEWEST_STEPS // 3)
     return settings | {
-        "DATALOADER.NUM_WORKERS": 0 if kind == "cpu" else 4,
+        "DATALOADER.NUM_WORKERS": 1 if kind == "cpu" else 4,
         "CONCEPTS.MIN_COUNT": min(cfg.CONCEPTS.MIN_COUNT, 1 + amounts.captioned // 50),
         "STAGE.boxes.SOLVER.MAX_ITER": max(math.ceil(passes / batch), FEWEST_STEPS),
         "STAGE.captions.SOLVER.MAX_ITER": caption_steps,

@@ -5,7 +5,7 @@ DATASETS:
   TEST: [demo_val]
   TEST_CAPTIONS: [demo_val_captions]
 DATALOADER:
-  NUM_WORKERS: 0
+  NUM_WORKERS: 1
 INPUT:
   FORMAT: RGB
   MIN_SIZE_TRAIN: [128]

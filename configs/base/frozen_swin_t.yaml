@@ -6,7 +6,7 @@ DATASETS:
   TEST: [ovcoco_val]
   TEST_CAPTIONS: [coco_captions_2017_val]
 DATALOADER:
-  NUM_WORKERS: 0
+  NUM_WORKERS: 1
 INPUT:
   FORMAT: RGB
   MIN_SIZE_TRAIN: [320]

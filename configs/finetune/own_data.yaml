@@ -2,7 +2,7 @@
 # settings. The command fits the batch and the step counts to the data, and gives a model whose
 # backbone is not frozen a tenth of the rate.
 DATALOADER:
-  NUM_WORKERS: 0
+  NUM_WORKERS: 1
   REPEAT_THRESHOLD: 0
 SOLVER:
   IMS_PER_BATCH: 8

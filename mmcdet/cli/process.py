@@ -8,7 +8,6 @@ import io
 import logging
 import platform
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -102,7 +101,6 @@ def prepare_process(quiet: bool) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # class names may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     PathManager.set_logging(False)  # iopath's telemetry, which prints a traceback when it fails
-    warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
     logger = logging.getLogger("mmcdet")
     logger.handlers = [logging.NullHandler() if quiet else logging.StreamHandler(sys.stdout)]
     logger.setLevel(logging.INFO)

@@ -14,7 +14,7 @@ from mmcdet.text.parser import parse_captions
 
 RECORDS_AT_ONCE = 100_000
 CAPTIONS_PER_TASK = 500
-CAPTIONS_PER_PROCESS = 1_000  # fewer do not repay loading spaCy
+CAPTIONS_PER_PROCESS = 5_000  # fewer do not repay loading spaCy
 MAX_PROCESSES = 32
 MAX_PARSED_CHARACTERS = 5_000  # concepts are sought in so much of a caption
 

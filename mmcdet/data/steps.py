@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,33 +133,25 @@ class Steps(torch.utils.data.Dataset):
     def share(self, source: Source, batch: int) -> Share:
         positions = share_of(source.batch_size, self.rank, self.world_size)
         seed = derive_seed(self.seed, source.name, batch)
-        load = functools.partial(self._load, source, batch, seed)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # a loader worker has one
-            loaded = list(pool.map(load, positions or [0]))
-        return Share(
-            source.name,
-            seed,
-            source.batch_size,
-            source.micro_batch_size,
-            [sample for sample, _ in loaded if sample is not None],
-            [message for _, messages in loaded for message in messages],
-            is_stand_in=not positions,
+        share = Share(
+            source.name, seed, source.batch_size, source.micro_batch_size, [], [], not positions
         )
+        for position in positions or [0]:
+            epoch, offset = divmod(batch * source.batch_size + position, source.epoch_size)
+            order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), source)
+            self._add_sample(share, source, int(order[offset]), position)
+        return share
 
-    def _load(
-        self, source: Source, batch: int, batch_seed: int, position: int
-    ) -> tuple[Sample | None, list[str]]:
-        """Also a message for each image that had to be replaced. The engine counts them."""
-        epoch, offset = divmod(batch * source.batch_size + position, source.epoch_size)
-        order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), source)
-        index, seed, unreadable = int(order[offset]), derive_seed(batch_seed, position), []
+    def _add_sample(self, share: Share, source: Source, index: int, position: int) -> None:
+        """The engine counts the replacements, and stops the run if there are too many."""
+        seed = derive_seed(share.seed, position)
         for attempt in range(MAX_REPLACEMENT_TRIES):
             try:
                 sample = source.make_sample(*source[index], seed)
             except UnreadableImage as error:
-                unreadable.append(str(error))
+                share.unreadable.append(str(error))
                 index = derive_seed(seed, "replacement", attempt) % len(source)
             else:
                 sample.position = position
-                return sample, unreadable
-        return None, unreadable
+                share.samples.append(sample)
+                return

@@ -3,6 +3,7 @@
 Shapes: B images, A anchors of an image. Boxes are xyxy pixels.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ from mmcdet.modeling.selection import (
     sample_positives_and_negatives,
     top_indices,
 )
+
+warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
 
 
 @dataclass
