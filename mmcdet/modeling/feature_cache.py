@@ -33,7 +33,7 @@ class FeatureCache(nn.Module):
         self, images: torch.Tensor, compute: Callable[[torch.Tensor], Features], network: nn.Module
     ) -> Features:
         if torch.jit.is_tracing():
-            return {name: _rounded(maps) for name, maps in compute(images).items()}
+            return {name: maps.half().float() for name, maps in compute(images).items()}
         with full_precision(images):
             stored = [self._features_of(image, compute, network) for image in images]
             return {
@@ -68,12 +68,6 @@ class FeatureCache(nn.Module):
         pixels = image.permute(1, 2, 0).contiguous().cpu().numpy()
         name = f"{hashlib.sha256(pixels.data).hexdigest()[:32]}-{image.shape[1]}.features"
         return self._folder / name
-
-
-def _rounded(maps: torch.Tensor) -> torch.Tensor:
-    """To float16's 11 bits, by Veltkamp's splitting, which no runtime can drop as it can a cast."""
-    scaled = maps * (2**13 + 1)
-    return scaled - (scaled - maps)
 
 
 def cache_features_on_disk(model: nn.Module, write: bool = True) -> None:
