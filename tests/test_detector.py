@@ -224,3 +224,15 @@ def test_onnx_runtime_matches_pytorch(name, changes, threshold, weights, picture
         np.testing.assert_allclose(ours.scores, wanted.scores, atol=5e-4)
         if image is not blank and len(ours):  # on a blank picture, many cells tie
             assert_same(ours, wanted, 5e-4)
+
+
+def test_the_traced_resizing_keeps_its_precision(tmp_path):
+    class Resize(torch.nn.Module):
+        def forward(self, image):
+            return _resized(image, 448, 448)
+
+    traced, other = (torch.randint(256, (side, 640, 3), dtype=torch.uint8) for side in (90, 480))
+    options = {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}, "opset_version": 17}
+    torch.onnx.export(Resize(), (traced,), str(tmp_path / "r.onnx"), dynamo=False, **options)
+    (ours,) = onnxruntime.InferenceSession(tmp_path / "r.onnx").run(None, {"x": other.numpy()})
+    assert np.array_equal(ours, Resize()(other))

@@ -33,10 +33,10 @@ FIXED_ONE = 2**22
 def _resample(pixels: torch.Tensor, axis: int, new: Any) -> torch.Tensor:
     """Pillow's bilinear filter along one axis of (H, W, 3) int32, in its fixed-point arithmetic."""
     old: Any = torch.as_tensor(pixels.shape[axis])
-    scale = old.double() / new
+    scale = old[None].double() / new[None].double()  # the tracer makes a bare scalar float32
     reach = scale.clamp(min=1)  # the filter widens when it shrinks
     centres = (torch.arange(new)[:, None].double() + 0.5) * scale
-    taps = (centres - reach + 0.5).floor() + torch.arange((2 * reach).ceil().long() + 1)
+    taps = (centres - reach + 0.5).floor() + torch.arange((2 * reach).ceil().long()[0] + 1)
     weights = (1 - (taps + 0.5 - centres).abs() / reach).clamp(min=0) * ((taps >= 0) & (taps < old))
     weights = (weights / weights.sum(dim=1, keepdim=True) * FIXED_ONE + 0.5).int()
     lines = pixels.transpose(0, axis)[taps.long().clamp(min=0).minimum(old - 1)]
@@ -47,8 +47,9 @@ def _resample(pixels: torch.Tensor, axis: int, new: Any) -> torch.Tensor:
 def _resized(image: torch.Tensor, short_side: int, max_side: int) -> torch.Tensor:
     """(H, W, 3) -> (3, height, width): the very pixels that `ShortSide` gives."""
     sides = torch.stack([torch.as_tensor(side) for side in image.shape[:2]]).double()
-    wanted = sides * (short_side / sides.min())
-    wanted = (wanted * (max_side / wanted.max()).clamp(max=1) + 0.5).long().clamp(min=1)
+    wanted = sides * (sides.new_tensor([short_side]) / sides.amin(0, keepdim=True))
+    shrinking = (sides.new_tensor([max_side]) / wanted.amax(0, keepdim=True)).clamp(max=1)
+    wanted = (wanted * shrinking + 0.5).long().clamp(min=1)
     return _resample(_resample(image.int(), 1, wanted[1]), 0, wanted[0]).float().permute(2, 0, 1)
 
 
