@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,12 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_states(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """For a cache key, where there is too much to read: each file's place, size and last change."""
+    states = ((file, file.stat()) for file in files)
+    return [(str(file.absolute()), stat.st_size, stat.st_mtime_ns) for file, stat in states]
 
 
 def files_below(folder: Path, suffixes: Container[str]) -> list[Path]:

@@ -11,7 +11,7 @@ import yaml
 from mmcdet.data.images import IMAGE_SUFFIXES, UnreadableImage, upright_size
 from mmcdet.data.records import Annotation, Category, Record
 from mmcdet.errors import UserError
-from mmcdet.files import files_below, text_lines
+from mmcdet.files import file_states, files_below, text_lines
 
 NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
 NAME_FOLDERS = 3  # the labels' own, and those above: data.yaml lies beside labels/train/
@@ -22,7 +22,7 @@ def folder_state(labels: Path, images: Path) -> list[Any]:
     """Changes when the labels, the class names or the pictures do."""
     files = [*files_below(labels, {".txt", ".xml"}), *_name_files(labels)]
     files += files_below(images, IMAGE_SUFFIXES)
-    return [(str(f.absolute()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    return file_states(files)
 
 
 def read_label_folder(labels: Path, images: Path) -> tuple[list[Record], list[Category]]:

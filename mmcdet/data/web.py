@@ -17,7 +17,7 @@ from mmcdet.data.caption_tables import split_tsv_row
 from mmcdet.data.images import IMAGE_SUFFIXES
 from mmcdet.data.records import Record
 from mmcdet.errors import UserError
-from mmcdet.files import read_json, text_lines
+from mmcdet.files import file_states, read_json, text_lines
 
 MAX_CAPTION_BYTES = 2**20
 _URL = re.compile(r"https?://.+|url", re.IGNORECASE)
@@ -81,9 +81,7 @@ def shards_state(path: Path) -> list[Any]:
     for shard in shards_below(path):
         is_sealed = shard.is_file() or _stats_file(shard).exists()
         files = [shard] if is_sealed else sorted(shard.iterdir())
-        state += [
-            (str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in files
-        ]
+        state += file_states(files)
     return state
 
 

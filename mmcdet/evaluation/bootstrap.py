@@ -9,7 +9,7 @@ import numpy as np
 
 from mmcdet.data.records import Dataset
 from mmcdet.evaluation.detections import Detections
-from mmcdet.evaluation.scoring import loose_matches, matched_columns
+from mmcdet.evaluation.scoring import loose_matches, matched_columns, true_counts
 
 RESAMPLINGS = 1000
 RECALLS = np.linspace(0, 1, 101)
@@ -39,7 +39,7 @@ def resampled_ap50(
 def _class_ap50(entries: list[dict[str, Any]], weights: np.ndarray) -> np.ndarray:
     """(S,), and NaN where a resampling has no true box."""
     images = np.array([entry["image_id"] - 1 for entry in entries])
-    totals = weights[:, images] @ [len(e["gtIgnore"]) - np.sum(e["gtIgnore"]) for e in entries]
+    totals = weights[:, images] @ true_counts(entries)
     scores, matches, ignored = matched_columns(entries)
     order = np.argsort(-scores, kind="stable")
     order = order[ignored[order] == 0]

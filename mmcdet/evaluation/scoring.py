@@ -112,6 +112,11 @@ def loose_matches(
     return by_class
 
 
+def true_counts(entries: Sequence[dict[str, Any]]) -> list[int]:
+    """Of `loose_matches`: each image's true boxes, less those that are ignored."""
+    return [len(entry["gtIgnore"]) - np.sum(entry["gtIgnore"]) for entry in entries]
+
+
 def matched_columns(entries: Sequence[dict[str, Any]]) -> list[np.ndarray]:
     """Of `loose_matches`: each detection's score, its true box's id or 0, and if it is ignored."""
     return [

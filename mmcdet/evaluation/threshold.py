@@ -4,7 +4,7 @@ import numpy as np
 
 from mmcdet.data.records import Dataset
 from mmcdet.evaluation.detections import Detections
-from mmcdet.evaluation.scoring import loose_matches, matched_columns, verified
+from mmcdet.evaluation.scoring import loose_matches, matched_columns, true_counts, verified
 
 CANDIDATES = np.arange(1, 100) / 100
 
@@ -14,7 +14,7 @@ def fit_threshold(dataset: Dataset, detections: Detections, family: str) -> dict
     detections = detections if family == "coco" else verified(dataset, detections)
     rows = []
     for entries in loose_matches(dataset, detections).values():
-        if total := sum(len(entry["gtIgnore"]) - np.sum(entry["gtIgnore"]) for entry in entries):
+        if total := sum(true_counts(entries)):
             scores, matches, ignored = matched_columns(entries)
             shown, hits = (
                 len(own) - np.sort(own).searchsorted(CANDIDATES)
