@@ -38,10 +38,10 @@ def run_experiment(cfg: CfgNode, resume: bool = False, overwrite: bool = False) 
             results[stage.name] = evaluation.results
         if distributed.is_main():
             folder = Path(cfg.OUTPUT_DIR)
-            if fitted := [
-                r["threshold"] for r in evaluation.results.values() if r.get("threshold")
-            ]:
-                write_final_model(stages[-1], fitted[0]["score"])
+            fitted = (
+                r["threshold"]["score"] for r in evaluation.results.values() if r.get("threshold")
+            )
+            write_final_model(stages[-1], next(fitted, None))
             write_json(folder / "results.json", evaluation.results, indent=1)
             ends = {stage.name: stage.offset + stage.num_steps for stage in stages}
             config = (folder / "config.yaml").read_text(encoding="utf-8")

@@ -128,6 +128,7 @@ ROWS = [
         ),
         ("c.tsv", 'title\tfilepath\na "big" cat, asleep\ta.jpg\nun café\ta.jpg\na dog\tsub/b.png'),
         ("c.txt", 'a.jpg\ta "big" cat, asleep\na.jpg\tun café\nsub/b.png\t"a dog"\n'),
+        ("c.tsv", 'a.jpg\t"a ""big""\tcat, asleep"\r\n"a.jpg"\tun café\r\nsub/b.png\t "a dog" '),
         ("c.jsonl", "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
     ],
 )
@@ -175,3 +176,18 @@ def test_a_renamed_test_picture_is_not_trained_on(scene_specs, tmp_path):
         (tmp_path / f"{name}.txt").write_text("a star")
     captions = load_captions(DataSpec("", str(tmp_path), captions=str(tmp_path)))
     assert [r["id"] for r in without_pictures_of([test], captions).records] == ["other"]
+    shutil.copy(test.path_of(test.records[0]), tmp_path / "other.png")  # under the same index
+    with pytest.raises(UserError, match="also a test picture"):
+        without_pictures_of([test], captions)
+
+
+def test_pictures_of_one_length_are_told_apart(tmp_path):
+    def pictures(name, shades):
+        (folder := tmp_path / name).mkdir()
+        for shade in shades:
+            Image.new("L", (4, 4), shade).save(folder / f"{shade}.bmp")
+            (folder / f"{shade}.txt").write_text("a star")
+        return load_captions(DataSpec("", str(folder), captions=str(folder)))
+
+    kept = without_pictures_of([pictures("test", [2, 4, 9])], pictures("train", range(5)))
+    assert [record["id"] for record in kept.records] == ["0", "1", "3"]

@@ -237,3 +237,13 @@ def test_check_finds_leaks_and_faults_and_training_refuses_novel_boxes(
     assert "0001.png: [120.0, 0.0, 50.0, 50.0]" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="scores star as novel"):
         main(command(config(), tmp_path / "run"))
+
+
+def test_a_run_outlives_the_reader_of_its_output(tiny_config_file, tmp_path):
+    config = tiny_config_file(STAGES=["boxes"], SOLVER__MAX_ITER=1)
+    arguments = [sys.executable, "-m", "mmcdet", *command(config, tmp_path)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        errors = process.stderr.read()
+    assert process.returncode == 0 and b"BrokenPipeError" not in errors
+    assert (tmp_path / "report.html").exists()

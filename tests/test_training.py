@@ -120,6 +120,21 @@ def test_a_resumed_run_ends_with_the_same_weights(config, run, tmp_path, monkeyp
     assert losses[0] == losses[1]
 
 
+def test_a_finished_run_keeps_its_model_if_scoring_it_again_fails(
+    config, run, tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise MemoryError
+
+    folder = shutil.copytree(run, tmp_path / "run")
+    final = folder / "model_final.pth"
+    torch.save(torch.load(final) | {"threshold": 0.25}, final)
+    monkeypatch.setattr("mmcdet.experiment.evaluate_with_config", fail)
+    with pytest.raises(MemoryError):
+        train(config, folder, "--resume")
+    assert torch.load(final)["threshold"] == 0.25
+
+
 def test_a_run_is_replaced_only_when_asked(config, run, tmp_path, capsys):
     folder = shutil.copytree(run, tmp_path / "run")
     (folder / "stage1/notes.txt").write_text("mine")

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import io
 import logging
+import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmcdet.errors import UserError
+from mmcdet.text.names import class_list
 
 if TYPE_CHECKING:
     from mmcdet.inference.detector import Detector
@@ -36,10 +38,6 @@ def reporting_user_errors() -> Iterator[None]:
         )
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def class_list(text: str) -> list[str]:
-    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +93,15 @@ def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespa
         main(args)
 
 
+class _Console(logging.StreamHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), BrokenPipeError):
+            return super().handleError(record)
+        # The reader has stopped, as `head` does. The work goes on, for the sake of its files.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return None
+
+
 def prepare_process(quiet: bool) -> None:
     from detectron2.utils.file_io import PathManager
 
@@ -102,7 +109,7 @@ def prepare_process(quiet: bool) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     PathManager.set_logging(False)  # iopath's telemetry, which prints a traceback when it fails
     logger = logging.getLogger("mmcdet")
-    logger.handlers = [logging.NullHandler() if quiet else logging.StreamHandler(sys.stdout)]
+    logger.handlers = [logging.NullHandler() if quiet else _Console(sys.stdout)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     _keep_freed_memory()

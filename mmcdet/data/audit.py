@@ -1,5 +1,7 @@
 """Looking a data set's pictures and boxes over before a run."""
 
+import functools
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -54,14 +56,26 @@ def twins(test: Dataset, training: Dataset) -> Iterator[tuple[int, Record]]:
     for record in test.records:
         by_length.setdefault(_length(test, record), []).append(record)
     by_length.pop(0, None)
+
+    @functools.cache  # uncompressed pictures may all have one length
+    def by_content(length: int) -> dict[bytes, list[Record]]:
+        groups: dict[bytes, list[Record]] = {}
+        for record in by_length[length]:
+            groups.setdefault(_content(test, record), []).append(record)
+        return groups
+
     for index, record in enumerate(training.records):
-        for twin in by_length.get(_length(training, record), ()):
-            if picture_bytes(test, twin) == picture_bytes(training, record):
+        if (length := _length(training, record)) in by_length:
+            for twin in by_content(length).get(_content(training, record), ()):
                 yield index, twin
 
 
 def shared_pictures(test: Dataset, training: Dataset) -> list[str]:
     return sorted({picture_name(test, twin) for _, twin in twins(test, training)})
+
+
+def _content(dataset: Dataset, record: Record) -> bytes:
+    return hashlib.sha256(picture_bytes(dataset, record)).digest()
 
 
 def _length(dataset: Dataset, record: Record) -> int:

@@ -23,6 +23,7 @@ PICTURE_COLUMNS = (
 CAPTION_COLUMNS = ("caption", "captions", "text", "description", "sentence", "comment", "title")
 DELIMITERS = "\t,;|"
 HEADER_LINES = 10  # a title may stand above the header
+_TSV_FIELD = re.compile(r'\t(?: *"((?:[^"]|"")*+)"[ \r\n]*(?=\t|\Z)|([^\t]*))')  # quoted, or not
 
 Rows = Iterator[tuple[str, Any]]  # a picture, and a caption or a list of them
 
@@ -111,12 +112,9 @@ def _csv_rows(path: Path) -> Rows:
 
 def split_tsv_row(line: str) -> list[str]:
     """A quote may open and never close, which would make `csv` eat the rows after it."""
-    fields = (field.strip() for field in line.split("\t"))
     return [
-        match[1].replace('""', '"')
-        if (match := re.fullmatch(r'"((?:[^"]|"")*)"', field))
-        else field
-        for field in fields
+        quoted.replace('""', '"') or plain.strip()
+        for quoted, plain in _TSV_FIELD.findall(f"\t{line}")
     ]
 
 

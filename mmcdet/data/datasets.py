@@ -162,14 +162,13 @@ def _last_change_below(folder: Path, in_subfolders: bool) -> int:
 
 def without_pictures_of(tests: Sequence[Dataset], dataset: Dataset) -> Dataset:
     """Less the pictures that a test set also has, under any name."""
-
-    def build() -> tuple[Iterable[Record], dict[str, Any]]:
-        shared = {index for test in tests for index, _ in twins(test, dataset)}
-        kept = (record for index, record in enumerate(dataset.records) if index not in shared)
-        return kept, dataset.records.header
-
-    key = [(d.records.path.name, str(d.images.absolute())) for d in [dataset, *tests]]
-    records = RecordFile.cached(["without", key], build)
+    # Compared every time: a picture may have been replaced under the same annotations.
+    shared = {index for test in tests for index, _ in twins(test, dataset)}
+    if not shared:
+        return dataset
+    kept = (record for index, record in enumerate(dataset.records) if index not in shared)
+    key = ["without", dataset.records.path.name, sorted(shared)]
+    records = RecordFile.cached(key, lambda: (kept, dataset.records.header))
     if not len(records):
         raise UserError(f"Every picture of {dataset.name} is also a test picture. Give others.")
     return dataclasses.replace(dataset, records=records)

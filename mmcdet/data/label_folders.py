@@ -85,8 +85,10 @@ def _name_files(labels: Path) -> list[Path]:
 
 def _yolo_names(labels: Path) -> dict[int, str]:
     for file in _name_files(labels):
-        names: Any = [line.strip() for line in text_lines(file)]
-        if file.name not in NAME_LISTS:
+        names: Any
+        if file.name in NAME_LISTS:
+            names = [line.strip() for line in text_lines(file)]
+        else:
             try:  # BaseLoader keeps a class called "no" or "007" as it is spelt
                 content = yaml.load(file.read_bytes(), yaml.BaseLoader)
             except yaml.YAMLError as error:

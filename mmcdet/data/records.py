@@ -16,7 +16,7 @@ import numpy as np
 
 from mmcdet.files import cache_root, digest, replacing
 
-INDEX_VERSION = 7  # raise it when records change meaning
+INDEX_VERSION = 8  # raise it when records change meaning
 
 
 class Annotation(TypedDict):

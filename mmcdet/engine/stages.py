@@ -41,6 +41,10 @@ class Stage:
     def checkpoint(self) -> Path:
         return self.folder / "last.pth"
 
+    @property
+    def final_model(self) -> Path:
+        return self.folder.parent / "model_final.pth"
+
     def is_finished(self) -> bool:
         if not self.checkpoint.exists():
             return False
@@ -95,14 +99,16 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
                 logger.info("Resuming %s after step %d.", stage.name, trainer.step)
             _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
             del trainer, checkpoint  # evaluation needs the memory
-        if stage is stages[-1] and distributed.is_main():
+        # Now, as scoring may fail. A finished run's file stays, with the threshold fitted to it.
+        is_current = is_finished and stage.final_model.exists()
+        if stage is stages[-1] and distributed.is_main() and not is_current:
             write_final_model(stage)
         yield stage
 
 
 def write_final_model(stage: Stage, threshold: float | None = None) -> None:
     student = Checkpoint.read(stage.checkpoint).student
-    write_checkpoint(stage.folder.parent / "model_final.pth", student | {"threshold": threshold})
+    write_checkpoint(stage.final_model, student | {"threshold": threshold})
 
 
 def _train(trainer: Trainer, stage: Stage, title: str) -> None:
