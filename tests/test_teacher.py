@@ -43,6 +43,10 @@ def bert(tiny_bert):
     return BertEncoder(tiny_bert, "contextual", ["a {}"], 32).requires_grad_(False).eval()
 
 
+def test_bert_takes_no_code_from_the_hub(bert):
+    assert not bert.network.use_kernels
+
+
 @pytest.fixture
 def teacher():
     teacher = FusionTeacher(

@@ -1,5 +1,6 @@
 """RoIAlign on a feature pyramid: each box is pooled from the level that suits its size."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,11 +37,13 @@ class PyramidPooler:
         sides = (joined[:, 2:] - joined[:, :2]).prod(dim=1).sqrt()
         limits = sides.new_tensor([CELLS_PER_SIDE * stride for stride in self.strides.values()][1:])
         levels = torch.bucketize(sides, limits, right=True)
-        by_image = levels.split([len(image_boxes) for image_boxes in boxes])
+        # Sorted and counted at once: a GPU would otherwise be waited for at each image and level.
+        images = torch.cat([torch.full_like(b[:, 0], i).long() for i, b in enumerate(boxes)])
+        groups, order = (levels * len(boxes) + images).sort(stable=True)
+        counts = groups.bincount(minlength=len(self.strides) * len(boxes)).tolist()
+        by_level = itertools.batched(joined[order].split(counts), len(boxes))
         pooled = []
-        for level, (name, stride) in enumerate(self.strides.items()):
-            own = [b[at == level] for b, at in zip(boxes, by_image, strict=True)]
-            pooler = RoIPooler.build(features[name], own, stride, self.resolution)
+        for (name, stride), own in zip(self.strides.items(), by_level, strict=True):
+            pooler = RoIPooler.build(features[name], list(own), stride, self.resolution)
             pooled.append(pooler(features[name]).permute(0, 2, 3, 1))
-        places = levels.argsort(stable=True).argsort()
-        return torch.cat(pooled).index_select(0, places).permute(0, 3, 1, 2)
+        return torch.cat(pooled).index_select(0, order.argsort()).permute(0, 3, 1, 2)

@@ -168,7 +168,8 @@ class BertEncoder(TextEncoder):
         self.mask_id = tokenizer.mask_token_id
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.encode_special_tokens = True
-        bert = BertModel.from_pretrained(model, add_pooling_layer=False)
+        # On a GPU, transformers would otherwise fetch compiled kernels from the Hub, and run them.
+        bert = BertModel.from_pretrained(model, add_pooling_layer=False, use_kernels=False)
         self.width = bert.config.hidden_size
         self.states = states
         self.network = bert.get_input_embeddings() if states == "static" else bert
