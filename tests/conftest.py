@@ -30,6 +30,17 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def winograd_from(monkeypatch):
+    """Sets the least channels and cells for which it is used, so that toy models can."""
+
+    def set_limits(least):
+        for name in ("CHANNELS", "CELLS", "CELLS_IN_TRAINING"):
+            monkeypatch.setattr(f"mmcdet.modeling.winograd.LEAST_{name}", least)
+
+    return set_limits
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -46,9 +46,9 @@ def test_roi_align_equals_torchvisions(seed, height, width, bins):
 
 
 @pytest.mark.parametrize("stride_in_1x1", [True, False])
-@pytest.mark.parametrize("winograd_from", [1, 1000])
-def test_fast_head_equals_the_stock_head(stride_in_1x1, winograd_from, monkeypatch):
-    monkeypatch.setattr("mmcdet.modeling.resnet.WINOGRAD_FROM", winograd_from)
+@pytest.mark.parametrize("least", [1, 1000])
+def test_fast_head_equals_the_stock_head(stride_in_1x1, least, winograd_from):
+    winograd_from(least)
     cfg = load_config(None, [*SMALL, "MODEL.RESNETS.STRIDE_IN_1X1", stride_in_1x1])
     head = Res5Head(blocks=resnet_stage(cfg, 5), in_feature="res4", stride=16, resolution=14)
     res4 = torch.randn(2, 32, 9, 13, requires_grad=True)
@@ -77,9 +77,11 @@ def test_lazy_nms_equals_the_start_of_full_nms(seed, count, num_classes):
     assert torch.equal(best_after_nms(boxes, scores, 0.3, count, classes), full[:count])
 
 
-@pytest.mark.parametrize("side", [1, 4, 7, 8])
-def test_winograds_convolution_equals_the_direct_one(side):
-    shapes = [(3, 5, side, side), (6, 5, 3, 3), (6,)]
+@pytest.mark.parametrize(
+    "size", [(1, 1), (4, 4), (7, 7), (8, 8), (1, 6), (9, 9), (12, 5), (14, 23)]
+)
+def test_winograds_convolution_equals_the_direct_one(size):
+    shapes = [(3, 5, *size), (6, 5, 3, 3), (6,)]
     inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
     direct = torch.nn.functional.conv2d(*inputs, padding=1)
     assert_same_values_and_gradients(winograd_conv(*inputs), direct, inputs)

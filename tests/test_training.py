@@ -275,3 +275,10 @@ def test_a_step_under_autocast_gives_nearly_the_same_loss(name, tiny_trainer, mo
     rough = first_step()
     assert rough["total_loss"] != exact["total_loss"]
     assert rough["total_loss"] == pytest.approx(exact["total_loss"], rel=0.1)
+
+
+def test_the_norm_of_a_large_gradient_is_exact(tiny_trainer):
+    solver = tiny_trainer().solver
+    solver.gradients = torch.randn(30_000_000)
+    wanted = solver.gradients.double().norm().item()
+    assert solver.finish_gradients() == pytest.approx(wanted, rel=1e-4)

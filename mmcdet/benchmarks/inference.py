@@ -11,6 +11,7 @@ from PIL import Image
 from mmcdet.benchmarks.made_up import words
 from mmcdet.benchmarks.stock_c4 import stock_c4
 from mmcdet.benchmarks.stock_centernet2 import stock_centernet2
+from mmcdet.benchmarks.stock_layers import stock_atss
 from mmcdet.benchmarks.timing import race
 from mmcdet.benchmarks.training import ALIGNDET, OVCOCO, OVLVIS, Bench
 from mmcdet.inference.detector import Detector
@@ -75,8 +76,8 @@ def centernet2_inference(bench: Bench) -> dict[str, float]:
 
 
 def atss_inference(bench: Bench) -> dict[str, float]:
-    """AlignDet's Swin-T ATSS at 800x1067, in float32. Detectron2 has no counterpart."""
-    return _detect(bench, ALIGNDET, "train")
+    """AlignDet's Swin-T ATSS at 800x1067, in float32."""
+    return _detect(bench, ALIGNDET, "train", stock_atss)
 
 
 def default_inference(bench: Bench) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The baseline: our C4 network assembled from stock Detectron2, as Detic runs it."""
 
 import copy
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import nn
 
-from mmcdet.data.samples import Sample
 from mmcdet.modeling.rcnn import TextRCNN
-from mmcdet.modeling.regions import Regions
 
 
 class _TextLogits(nn.Module):
@@ -58,6 +55,7 @@ def stock_c4(ours: TextRCNN) -> GeneralizedRCNN:
     """With the same weights. Detectron2's defaults are the C4 recipe's."""
     cfg = get_cfg()
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(ours.class_names)
+    cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = ours.roi_heads.rois_per_image
     cfg.MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG = True
     cfg.MODEL.PIXEL_STD = ours.pixel_std.flatten().tolist()
     stock: Any = GeneralizedRCNN(cfg)
@@ -67,33 +65,3 @@ def stock_c4(ours: TextRCNN) -> GeneralizedRCNN:
     stock.proposal_generator.load_state_dict(ours.proposal_generator.state_dict())
     stock.roi_heads.res5.load_state_dict(stage.head.res5.state_dict())
     return stock.to(ours.device)
-
-
-def stock_inputs(samples: Sequence[Sample], label_of: Mapping[str, int]) -> list[dict[str, Any]]:
-    inputs = []
-    for sample in samples:
-        labels = torch.tensor([label_of[name] for name in sample.text.box_names]).long()
-        instances = Instances(
-            sample.image.shape[1:], gt_boxes=Boxes(sample.boxes), gt_classes=labels
-        )
-        inputs.append({"image": sample.image.contiguous(), "instances": instances})
-    return inputs
-
-
-def stock_regions(stock: Any, samples: Sequence[Sample], count: int) -> Regions:
-    """For images of one size. As in Detic, the RPN runs as in training, and its best are kept."""
-    inputs = stock_inputs(samples, {})
-    images = stock.preprocess_image(inputs)
-    features = stock.backbone(images.tensor)
-    empty = [entry["instances"].to(stock.device) for entry in inputs]
-    proposals, _ = stock.proposal_generator(images, features, empty)
-    height, width = images.image_sizes[0]
-    whole = images.tensor.new_tensor([[0, 0, width, height]])
-    boxes = torch.stack([torch.cat([whole, p.proposal_boxes.tensor[:count]]) for p in proposals])
-    heads = stock.roi_heads
-    pooled = heads.res5(heads.pooler([features["res4"]], list(map(Boxes, boxes)))).mean(dim=(2, 3))
-    vectors = F.normalize(heads.box_predictor.cls_score.linear(pooled).float()).unflatten(
-        0, boxes.shape[:2]
-    )
-    fractions = boxes[:, 1:] / whole[0, 2:].repeat(2)
-    return Regions(vectors[:, 1:], fractions, fractions[..., 2] > 0, vectors[:, 0])

@@ -1,4 +1,4 @@
-"""The baseline: our CenterNet2 assembled from stock Detectron2 for inference, as Detic runs it."""
+"""The baseline: our CenterNet2 assembled from stock Detectron2, as Detic runs it."""
 
 import copy
 from collections.abc import Mapping
@@ -6,54 +6,47 @@ from typing import Any
 
 import torch
 from detectron2.config import get_cfg
-from detectron2.layers import batched_nms
-from detectron2.modeling import GeneralizedRCNN, ResNet
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import nn
 
 from mmcdet.benchmarks.stock_c4 import stock_outputs
-from mmcdet.modeling.centernet import EPSILON, LEAST_SIDE
-from mmcdet.modeling.dense import cell_centres
+from mmcdet.benchmarks.stock_layers import use_stock_layers
+from mmcdet.modeling.detector import Target
 from mmcdet.modeling.rcnn import TextRCNN
 
 
 class _Heatmap(nn.Module):
-    """Detectron2 has no CenterNet. This is the plain way: level by level, and then one full NMS."""
+    """Detectron2 has no CenterNet. This is ours, in stock layers and with one full NMS."""
 
-    def __init__(self, ours: Any) -> None:
+    def __init__(self, ours: nn.Module) -> None:
         super().__init__()
-        self.ours = ours
+        self.ours: Any = use_stock_layers(copy.deepcopy(ours))
 
-    def forward(self, images: ImageList, features: Mapping[str, torch.Tensor], _: None) -> Any:
-        """For one image."""
-        ours, boxes, scores = self.ours, [], []
-        for name, stride, scale in zip(
-            ours.in_features, ours.level_strides, ours.scales, strict=True
-        ):
-            level = ours.output(ours.tower(features[name]))[0]
-            centres, values = (
-                cell_centres(level.shape[1:], stride, level.device),
-                level.flatten(1).T,
-            )
-            heat, cells = values[:, 4].sigmoid().topk(min(ours.pre_nms_topk[0], len(values)))
-            heat, cells = heat[heat > EPSILON], cells[heat > EPSILON]
-            distances = (values[cells, :4] * scale).relu() * stride
-            start, end = centres[cells] - distances[:, :2], centres[cells] + distances[:, 2:]
-            boxes.append(torch.cat([start, end.maximum(start + LEAST_SIDE)], dim=1))
-            scores.append(heat.sqrt())
-        corners, heat = torch.cat(boxes), torch.cat(scores)
-        kept = batched_nms(corners, heat, torch.zeros_like(heat), ours.nms_threshold)
-        kept = kept[: ours.post_nms_topk[0]]
-        size = images.image_sizes[0]
-        return [Instances(size, proposal_boxes=Boxes(corners[kept]), scores=heat[kept])], {}
+    def forward(
+        self, images: ImageList, features: Mapping[str, torch.Tensor], truth: list[Instances] | None
+    ) -> Any:
+        ours, outputs = self.ours, self.ours(features)
+        found = ours.propose(outputs, images.image_sizes, count=len(outputs.centres))
+        proposals = [
+            Instances(size, proposal_boxes=Boxes(own.boxes), objectness_logits=own.objectness)
+            for own, size in zip(found, images.image_sizes, strict=True)
+        ]
+        proposals = [own[: ours.post_nms_topk[self.training]] for own in proposals]
+        if truth is None:
+            return proposals, {}
+        targets = [Target(t.gt_boxes.tensor, t.gt_classes, torch.Generator()) for t in truth]
+        return proposals, ours.losses(ours.sums(outputs, targets))
 
 
 class _Cascade(CascadeROIHeads):
-    def _forward_box(self, features: Any, proposals: list[Instances], targets: None = None) -> Any:
+    def _forward_box(self, features: Any, proposals: list[Instances], targets: Any = None) -> Any:
+        if self.training:
+            return super()._forward_box(features, proposals, targets)
         maps = [features[name] for name in self.box_in_features]
-        objectness, sizes, stages = proposals[0].scores, [proposals[0].image_size], []
+        objectness, sizes, stages = proposals[0].objectness_logits, [proposals[0].image_size], []
         for stage, predictor in enumerate(self.box_predictor):
             predictions = self._run_stage(maps, proposals, stage)
             stages.append(predictor.predict_probs(predictions, proposals)[0])
@@ -75,6 +68,9 @@ def stock_centernet2(ours: TextRCNN) -> GeneralizedRCNN:
             *("MODEL.MASK_ON", True, "TEST.DETECTIONS_PER_IMAGE", ours.detections_per_image),
             *("MODEL.ROI_HEADS.IN_FEATURES", ["p3", "p4", "p5"]),
             *("MODEL.ROI_HEADS.NUM_CLASSES", len(ours.class_names)),
+            *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", heads.rois_per_image),
+            *("MODEL.ROI_HEADS.IOU_THRESHOLDS", [0.6]),
+            *("MODEL.ROI_BOX_CASCADE_HEAD.IOUS", (0.6, 0.7, 0.8)),
             *("MODEL.ROI_HEADS.SCORE_THRESH_TEST", heads.score_threshold),
             *("MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead", "MODEL.ROI_BOX_HEAD.NUM_FC", 2),
             *("MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION", 7),
@@ -82,8 +78,7 @@ def stock_centernet2(ours: TextRCNN) -> GeneralizedRCNN:
             *("MODEL.ROI_MASK_HEAD.NUM_CONV", 4, "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK", True),
         ]
     )
-    backbone: Any = copy.deepcopy(ours.backbone)
-    backbone.bottom_up.__class__ = ResNet
+    backbone = use_stock_layers(copy.deepcopy(ours.backbone))
     cascade = _Cascade(cfg, backbone.output_shape())
     cascade.mask_head.load_state_dict(heads.mask_head.network.state_dict())
     for index, stage in enumerate(heads.stages):
@@ -93,9 +88,9 @@ def stock_centernet2(ours: TextRCNN) -> GeneralizedRCNN:
         cascade.box_head[index].load_state_dict(weights | {"fc1.weight": by_cell.mT.flatten(1)})
     stock = GeneralizedRCNN(
         backbone=backbone,
-        proposal_generator=_Heatmap(copy.deepcopy(ours.proposal_generator)),
+        proposal_generator=_Heatmap(ours.proposal_generator),
         roi_heads=cascade,
         pixel_mean=ours.pixel_mean.flatten().tolist(),
         pixel_std=ours.pixel_std.flatten().tolist(),
     )
-    return stock.to(ours.device, memory_format=torch.contiguous_format)
+    return stock.to(ours.device)

@@ -66,7 +66,8 @@ def race(
 
 def arithmetic_percent(work: Callable[[], Any]) -> float:
     """How much of the wall time on a CPU goes to convolutions and matrix products."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         seconds = seconds_of(work, CPU)
     operators = [entry for entry in profile.key_averages() if ARITHMETIC.search(entry.key)]
     return 100 * sum(entry.self_cpu_time_total for entry in operators) / 1e6 / seconds

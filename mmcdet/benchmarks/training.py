@@ -6,20 +6,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from detectron2.utils.events import EventStorage
 
 from mmcdet.benchmarks.made_up import made_up_share, made_up_trainer
-from mmcdet.benchmarks.stock_c4 import stock_c4, stock_inputs, stock_regions
+from mmcdet.benchmarks.stock_c4 import stock_c4
+from mmcdet.benchmarks.stock_centernet2 import stock_centernet2
+from mmcdet.benchmarks.stock_layers import make_stock_atss
+from mmcdet.benchmarks.stock_step import StockTrainer
 from mmcdet.benchmarks.timing import arithmetic_percent, race
 from mmcdet.config import load_config
 from mmcdet.data.steps import Share
+from mmcdet.engine.solver import Solver
 from mmcdet.engine.trainer import Trainer
-from mmcdet.modeling.method import Batch
 
 OVCOCO, OVLVIS = "mmcdet/ovcoco_r50_c4.yaml", "mmcdet/ovlvis_centernet2.yaml"
 ALIGNDET = "aligndet/swin_t.yaml"
+SMALL_BATCHES = ("SOLVER.IMS_PER_BATCH", 2, "SOLVER.CAPTIONS_PER_BATCH", 8)
+# Crops that neither side pads, and no federated loss, which the baseline lacks.
+FULL_CROPS = (
+    *("INPUT.RESIZE_CROP.SCALES", [1.4, 1.4], "INPUT.RESIZE_CROP.CAPTION_SCALES", [1.4, 1.4]),
+    *("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", False),
+)
 # Images in each source: the papers' counts, which fix AlignDet's number of steps.
 ALIGNDET_IMAGES = {"boxes": 660_000, "grounding": 770_000, "captions": 15_000_000}
 
@@ -36,69 +45,85 @@ class Bench:
         )
 
 
-def _stock_step(trainer: Trainer, shares: Sequence[Share]) -> Any:
-    """The stock detector, under the same teacher, caption losses and autocast as ours."""
-    method: Any = trainer.method
-    stock = stock_c4(method.detector).train()
-    weights = [w for w in [*stock.parameters(), *method.extras.parameters()] if w.requires_grad]
-    optimizer = torch.optim.SGD(weights, lr=0, momentum=0.9, weight_decay=1e-4)
-    label_of = {name: label for label, name in enumerate(method.detector.class_names)}
-    box_inputs = stock_inputs(shares[0].samples, label_of)
-
-    def step() -> None:
-        with EventStorage(), trainer.solver.precision.autocast():
-            terms = stock(box_inputs)
-        torch.stack(list(terms.values())).sum().backward()
-        for share in shares[1:]:
-            find = functools.partial(stock_regions, stock, count=method.num_regions)
-            objective = dataclasses.replace(method.objectives["captions"], find_regions=find)
-            context = objective.prepare(Batch(0, [s.text for s in share.samples], trainer.embedder))
-            with EventStorage(), trainer.solver.precision.autocast():
-                partial = objective.encode(share.samples, context)
-            objective.losses(partial.sums | partial.rows, context).total(2).backward()
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
-
-    return step
+def _race_steps(
+    ours: Trainer, stock: Any, shares: Sequence[Share], repeats: int
+) -> dict[str, float]:
+    runners = {"ours": lambda: ours.take_step(shares), "stock": lambda: stock.take_step(shares)}
+    return race(runners, ours.method.detector.device, repeats) | step_differences(
+        ours, stock, shares
+    )
 
 
-def _race_steps(trainer: Trainer, repeats: int) -> dict[str, float]:
-    shares = list(map(made_up_share, trainer.data.sources))
-    runners = {"ours": lambda: trainer.take_step(shares), "stock": _stock_step(trainer, shares)}
-    return race(runners, trainer.method.detector.device, repeats)
+def step_differences(ours: Trainer, stock: Any, shares: Sequence[Share]) -> dict[str, float]:
+    """Relative, when both sample the same anchors and RoIs, and the teacher drops nothing out."""
+    losses, gradients = [], []
+
+    def unshuffled(length: int, device: Any = None, **_: Any) -> torch.Tensor:
+        """The first are taken, so it does not matter if two proposals that nearly tie swap."""
+        return torch.arange(length, device=device)
+
+    ours.method.extras.eval()
+    for trainer in (ours, stock):
+        with mock.patch("torch.randperm", unshuffled):
+            losses.append(trainer.compute_gradients(shares)["total_loss"])
+        detector = trainer.method.detector if isinstance(trainer, Trainer) else trainer.detector
+        weights = [weight for weight in detector.backbone.parameters() if weight.grad is not None]
+        gradients.append(torch.cat([weight.grad.flatten() for weight in weights]).double())
+        for module in (detector, trainer.method):
+            module.zero_grad(set_to_none=False)
+    ours.method.extras.train()
+    gap = (gradients[0] - gradients[1]).norm() / gradients[1].norm()
+    return {
+        "loss difference": abs(losses[0] / losses[1] - 1),
+        "backbone gradient difference": gap.item(),
+    }
+
+
+def _race_c4(bench: Bench, stage: str, sources: slice, *overrides: Any) -> dict[str, float]:
+    trainer: Any = bench.trainer(OVCOCO, stage, 48, *overrides)
+    stock = StockTrainer(trainer, stock_c4(trainer.method.detector))
+    shares = list(map(made_up_share, trainer.data.sources[sources]))
+    return _race_steps(trainer, stock, shares, bench.repeats)
 
 
 def c4_box_step(bench: Bench) -> dict[str, float]:
     """R50-C4, a training step on two 800x1067 images with boxes."""
-    return _race_steps(bench.trainer(OVCOCO, "boxes", 48, "SOLVER.IMS_PER_BATCH", 2), bench.repeats)
+    return _race_c4(bench, "boxes", slice(None), *SMALL_BATCHES)
+
+
+def c4_caption_step(bench: Bench) -> dict[str, float]:
+    """R50-C4 and its teacher, a stage 2 step on 8 images with captions."""
+    return _race_c4(bench, "stage2", slice(1, None), *SMALL_BATCHES)
 
 
 def ovcoco_step(bench: Bench) -> dict[str, float]:
     """MMC-Det's whole stage 2 step: 8 images with boxes, and 32 with captions."""
-    return _race_steps(bench.trainer(OVCOCO, "stage2", 48), bench.repeats)
+    return _race_c4(bench, "stage2", slice(None))
 
 
-def _small_steps(bench: Bench, config: str, stage: str, num_classes: int) -> dict[str, float]:
-    sizes = ("SOLVER.IMS_PER_BATCH", 2, "SOLVER.CAPTIONS_PER_BATCH", 8)
-    trainer = bench.trainer(config, stage, num_classes, *sizes)
+def _race_each_source(ours: Trainer, stock: Any, repeats: int) -> dict[str, float]:
     results: dict[str, float] = {}
-    device = trainer.method.detector.device
-    for share in map(made_up_share, trainer.data.sources):
-        step = functools.partial(trainer.take_step, [share])
-        results |= race({share.source: step}, device, bench.repeats)
-        if device.type == "cpu":
-            results[f"{share.source} arithmetic %"] = arithmetic_percent(step)
+    for share in map(made_up_share, ours.data.sources):
+        figures = _race_steps(ours, stock, [share], repeats)
+        if ours.method.detector.device.type == "cpu":
+            figures["arithmetic %"] = arithmetic_percent(functools.partial(ours.take_step, [share]))
+        results |= {f"{share.source}: {name}": value for name, value in figures.items()}
     return results
 
 
 def centernet2_steps(bench: Bench) -> dict[str, float]:
-    """CenterNet2: a step on 2 images with boxes, and one on 8 with captions."""
-    return _small_steps(bench, OVLVIS, "stage2", 866)
+    """CenterNet2: a step on two 640x640 images with boxes, and on eight 320x320 with captions."""
+    trainer: Any = bench.trainer(OVLVIS, "stage2", 866, *SMALL_BATCHES, *FULL_CROPS)
+    stock = StockTrainer(trainer, stock_centernet2(trainer.method.detector))
+    return _race_each_source(trainer, stock, bench.repeats)
 
 
 def atss_steps(bench: Bench) -> dict[str, float]:
     """Swin-T ATSS: a step on 2 images with boxes, on 2 with phrases, and on 8 with captions."""
-    return _small_steps(bench, ALIGNDET, "train", 365)
+    ours, stock = (bench.trainer(ALIGNDET, "train", 365, *SMALL_BATCHES) for _ in range(2))
+    make_stock_atss(stock.method.detector)
+    stock.solver = Solver(stock.cfg.SOLVER, stock.method, stock.num_steps)  # for the new layout
+    return _race_each_source(ours, stock, bench.repeats)
 
 
 def teacher_share(bench: Bench) -> dict[str, float]:

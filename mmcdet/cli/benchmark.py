@@ -21,6 +21,7 @@ BENCHMARKS = {
     "loading": ("plumbing", False),
     "checkpoints": ("plumbing", False),
     "c4_box_step": ("training", False),
+    "c4_caption_step": ("training", False),
     "teacher_share": ("training", False),
     "centernet2_steps": ("training", False),
     "atss_steps": ("training", False),

@@ -66,7 +66,7 @@ class Solver:
         """Sum them over the ranks, undo the loss scale, and clip. Gives their norm before that."""
         distributed.add_over_ranks(self.gradients)
         self.scaler.unscale_(self.optimizer)
-        norm = torch.linalg.vector_norm(self.gradients).item()
+        norm = _norm(self.gradients)
         clip = self.settings.CLIP_GRADIENTS
         if clip.ENABLED and clip.CLIP_TYPE == "value":
             self.gradients.clamp_(-clip.CLIP_VALUE, clip.CLIP_VALUE)
@@ -103,6 +103,11 @@ class Solver:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+
+def _norm(values: torch.Tensor) -> float:
+    """In pieces: on a CPU, `vector_norm` of a hundred million float32s is 1% too small."""
+    return torch.stack([part.dot(part) for part in values.split(2**20)]).sum().sqrt().item()
 
 
 def _parameter_groups(settings: CfgNode, method: Method) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from torch import nn
 from mmcdet.data.images import padded_size
 from mmcdet.data.samples import Polygons, Sample, SampleText
 from mmcdet.modeling.registries import registered
+from mmcdet.modeling.winograd import use_winograd
 
 
 class Finder(ABC):
@@ -219,4 +220,6 @@ def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:
 def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
     """On the CPU, with no vocabulary yet."""
     build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
-    return build(cfg, text_width).to(memory_format=torch.channels_last)
+    detector = build(cfg, text_width).to(memory_format=torch.channels_last)
+    use_winograd(detector)
+    return detector

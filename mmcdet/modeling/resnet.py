@@ -8,13 +8,12 @@ from detectron2.modeling import BACKBONE_REGISTRY, ResNet
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 
 from mmcdet.errors import UserError
-from mmcdet.modeling.winograd import winograd_conv
+from mmcdet.modeling.winograd import conv2d
 
 BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 # Frozen norms normalise nothing. These keep a ResNet that starts from random weights finite.
 RESIDUAL_GAIN = 0.25
 PIXEL_SPREAD = 57.0
-WINOGRAD_FROM = 64  # maps, and channels; fewer do not repay the transforms
 
 
 def folded(conv: Conv2d) -> tuple[torch.Tensor, torch.Tensor]:
@@ -24,19 +23,8 @@ def folded(conv: Conv2d) -> tuple[torch.Tensor, torch.Tensor]:
     return conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
 
 
-def _suits_winograd(conv: Conv2d, features: torch.Tensor) -> bool:
-    """True of res5 on a CPU, when it runs on each of many boxes."""
-    if features.device.type != "cpu" or torch.jit.is_tracing():
-        return False
-    count, channels, height, width = features.shape
-    is_plain = (conv.kernel_size, conv.stride, conv.groups) == ((3, 3), (1, 1), 1)
-    return is_plain and height == width <= 8 and min(count, channels) >= WINOGRAD_FROM
-
-
 def run_conv(conv: Conv2d, features: torch.Tensor) -> torch.Tensor:
-    if _suits_winograd(conv, features):
-        return winograd_conv(features, *folded(conv))
-    return F.conv2d(features, *folded(conv), conv.stride, conv.padding, conv.dilation, conv.groups)
+    return conv2d(conv, features, *folded(conv))
 
 
 def finish_block(block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,21 @@
-"""A 3x3 convolution of many small maps as three matrix products (Winograd; Lavin and Gray 2016).
+"""A 3x3 convolution as three matrix products (Winograd; Lavin and Gray 2016).
 
-On a 7x7 map it multiplies 121 times per pair of channels, where the direct way does 441 times.
-PyTorch has no such kernel for the CPU. Shapes: N maps, C channels, T transformed cells.
+For a tile of 4x4 cells it multiplies 36 times per pair of channels, where the direct way does 144
+times. PyTorch has no such kernel for the CPU. Shapes: N tiles, C channels, T transformed cells.
 """
 
 import functools
 
+import detectron2.layers
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 TILE = 4  # cells a side; rounding errors grow quickly beyond it
 POINTS = (0, 1, -1, 0.5, -2)
+WHOLE_UP_TO = 2 * TILE  # a square map so small is transformed in one piece
+# Less work than this does not repay the transforms. The backward pass gains most.
+LEAST_CHANNELS, LEAST_CELLS, LEAST_CELLS_IN_TRAINING = 128, 3200, 1024
 
 
 def _evaluation(num_points: int, num_terms: int) -> torch.Tensor:
@@ -19,10 +25,10 @@ def _evaluation(num_points: int, num_terms: int) -> torch.Tensor:
 
 
 @functools.cache
-def _transforms(side: int) -> list[torch.Tensor]:
+def _transforms(side: int, has_border: bool) -> list[torch.Tensor]:
     """Of the input (T, cells), the kernel (T, 9) and the output (cells, T), in float64."""
     inputs, kernels, outputs = [], [], []
-    padded = torch.eye(side + 2).double()[:, 1:-1]
+    padded = torch.eye(side + 2).double()[:, slice(None) if has_border else slice(1, -1)]
     for start in range(0, side, TILE):
         size = min(TILE, side - start) + 2
         inputs.append(_evaluation(size, size).inverse().T @ padded[start : start + size])
@@ -32,12 +38,64 @@ def _transforms(side: int) -> list[torch.Tensor]:
     return [torch.kron(matrix, matrix) for matrix in along_one_axis]
 
 
-def winograd_conv(maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """`conv2d` with padding 1, for square maps (N, C, side, side) that are channels last."""
-    count, _, side, _ = maps.shape
-    to_input, to_kernel, to_output = (matrix.to(maps) for matrix in _transforms(side))
+def _convolve(
+    tiles: torch.Tensor, side: int, weight: torch.Tensor, bias: torch.Tensor
+) -> torch.Tensor:
+    """(N, cells, C), with a border of one cell or without -> (N, side x side, C)"""
+    transforms = _transforms(side, has_border=tiles.shape[1] > side**2)
+    to_input, to_kernel, to_output = (matrix.to(tiles) for matrix in transforms)
     kernels = (to_kernel @ weight.permute(2, 3, 1, 0).reshape(9, -1)).unflatten(1, (-1, len(bias)))
-    cells = torch.bmm(to_input.expand(count, -1, -1), maps.permute(0, 2, 3, 1).flatten(1, 2))
+    cells = torch.bmm(to_input.expand(len(tiles), -1, -1), tiles)
     products = torch.bmm(cells.transpose(0, 1), kernels).transpose(0, 1)  # (N, T, C)
-    result = torch.baddbmm(bias, to_output.expand(count, -1, -1), products)
-    return result.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return torch.baddbmm(bias, to_output.expand(len(tiles), -1, -1), products)
+
+
+def winograd_conv(maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """`conv2d` with padding 1. The result is channels last in memory."""
+    count, _, height, width = maps.shape
+    cells = maps.permute(0, 2, 3, 1)
+    if height == width <= WHOLE_UP_TO:
+        result = _convolve(cells.flatten(1, 2), height, weight, bias)
+        return result.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+    padded = F.pad(cells, (0, 0, 1, 1 + -width % TILE, 1, 1 + -height % TILE))
+    # Tiles overlap. Cut out by index, their gradient is several times as fast as `unfold`'s.
+    places = torch.arange(padded.shape[:3].numel()).view(padded.shape[:3])
+    places = places.unfold(1, TILE + 2, TILE).unfold(2, TILE + 2, TILE)
+    tiles = F.embedding(places.reshape(-1, (TILE + 2) ** 2), padded.flatten(0, 2))
+    result = _convolve(tiles, TILE, weight, bias).view(*places.shape[:3], TILE, TILE, -1)
+    result = result.transpose(2, 3).reshape(count, -1, places.shape[2] * TILE, len(bias))
+    return result[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
+def _is_wide_3x3(conv: nn.Conv2d) -> bool:
+    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
+    is_plain = geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.padding_mode == "zeros"
+    return is_plain and min(conv.in_channels, conv.out_channels) >= LEAST_CHANNELS
+
+
+def conv2d(
+    conv: nn.Conv2d, maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """With `conv`'s geometry and the given weights, in whichever way is faster."""
+    is_eager_cpu = maps.is_cpu and not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+    # Not by the gradient mode: a micro-batch that is run again must give the same bits.
+    least = LEAST_CELLS_IN_TRAINING if conv.training and conv.weight.requires_grad else LEAST_CELLS
+    if is_eager_cpu and _is_wide_3x3(conv) and maps.numel() >= least * conv.in_channels:
+        return winograd_conv(maps, weight, weight.new_zeros(len(weight)) if bias is None else bias)
+    return F.conv2d(maps, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+class Conv2d(detectron2.layers.Conv2d):
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
+        maps = conv2d(self, maps, self.weight, self.bias)
+        for name in ("norm", "activation"):  # Detectron2's layers have these, and PyTorch's do not
+            if (layer := getattr(self, name, None)) is not None:
+                maps = layer(maps)
+        return maps
+
+
+def use_winograd(model: nn.Module) -> None:
+    """In place, since Detectron2's modules keep their own lists of their layers."""
+    for layer in [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]:
+        if type(layer) in (nn.Conv2d, detectron2.layers.Conv2d) and _is_wide_3x3(layer):
+            layer.__class__ = Conv2d

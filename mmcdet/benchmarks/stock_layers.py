@@ -1,0 +1,43 @@
+"""Our modules with stock layers in them, for the parts that Detectron2 has no counterpart of."""
+
+import copy
+from typing import Any
+
+import torch
+from detectron2.layers import Conv2d
+from detectron2.modeling import ResNet
+from torch import nn
+from torchvision.ops import sigmoid_focal_loss
+
+from mmcdet.modeling import winograd
+from mmcdet.modeling.resnet import FoldedResNet
+
+
+def use_stock_layers[M: nn.Module](model: M) -> M:
+    """In place: direct convolutions, separate norms, and channels first."""
+    layer: Any
+    for layer in model.modules():
+        if isinstance(layer, FoldedResNet):
+            layer.__class__ = ResNet
+        elif issubclass(type(layer), winograd.Conv2d):
+            layer.__class__ = Conv2d if hasattr(layer, "norm") else nn.Conv2d
+        for weight in layer.parameters(recurse=False):
+            weight.data = weight.data.contiguous()
+    return model
+
+
+def make_stock_atss(detector: Any) -> Any:
+    """In place, with torchvision's focal loss. Assignment and NMS stay ours."""
+    settings = detector.focal_loss.keywords
+
+    def focal_loss(logits: torch.Tensor, ones: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        targets = torch.zeros_like(logits).index_put_(ones, logits.new_ones(()))
+        return sigmoid_focal_loss(logits, targets, reduction="sum", **settings)
+
+    detector.focal_loss = focal_loss
+    detector.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return use_stock_layers(detector)
+
+
+def stock_atss(ours: nn.Module) -> Any:
+    return make_stock_atss(copy.deepcopy(ours))
