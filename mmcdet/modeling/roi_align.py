@@ -6,6 +6,8 @@ factor. Shapes: B images, N boxes, C channels, H x W cells, P bins a side. Boxes
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,12 +53,44 @@ def _windows(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @dataclass
+class _SparseMatrix:
+    columns: torch.Tensor  # of each entry, row after row
+    weights: torch.Tensor  # one per entry
+    counts: torch.Tensor  # of each row's entries
+    width: int
+
+    def times(self, dense: torch.Tensor) -> torch.Tensor:
+        starts = self.counts.cumsum(dim=0) - self.counts
+        return F.embedding_bag(
+            self.columns, dense.contiguous(), starts, mode="sum", per_sample_weights=self.weights
+        )
+
+    @cached_property
+    def transposed(self) -> "_SparseMatrix":
+        rows = torch.repeat_interleave(self.counts, output_size=len(self.columns))
+        order = self.columns.argsort(stable=True)
+        counts = self.columns.bincount(minlength=self.width)
+        return _SparseMatrix(rows[order], self.weights[order], counts, len(self.counts))
+
+
+class _Product(torch.autograd.Function):
+    """The gradient is a product too, and so several times as fast as `embedding_bag`'s own."""
+
+    @staticmethod
+    def forward(context: Any, matrix: _SparseMatrix, dense: torch.Tensor) -> torch.Tensor:
+        context.matrix = matrix
+        return matrix.times(dense)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, context.matrix.transposed.times(gradients[0])
+
+
+@dataclass
 class RoIPooler:
     """Pools the same boxes from any map of one size."""
 
-    cells: torch.Tensor  # indices into the B x H x W cells, bin after bin
-    weights: torch.Tensor  # one per index
-    offsets: torch.Tensor  # (N x P x P,) where each bin's indices start
+    matrix: _SparseMatrix  # (N x P x P, B x H x W)
     side: int
 
     @classmethod
@@ -80,15 +114,13 @@ class RoIPooler:
         used = weights > 0
         counts = used.sum(dim=(3, 4)).flatten()
         chosen = used.flatten().nonzero()[:, 0]
-        offsets = counts.cumsum(dim=0) - counts
-        return cls(cells.flatten()[chosen], weights.flatten()[chosen], offsets, by_row.shape[1])
+        entries = cells.flatten()[chosen], weights.flatten()[chosen]
+        return cls(_SparseMatrix(*entries, counts, len(features) * height * width), by_row.shape[1])
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         """(B, C, H, W) -> (N, C, P, P), channels last in memory."""
         table = features.permute(0, 2, 3, 1).flatten(0, 2)
-        pooled = F.embedding_bag(
-            self.cells, table.float(), self.offsets, mode="sum", per_sample_weights=self.weights
-        )
+        pooled = _Product.apply(self.matrix, table.float())
         pooled = pooled.to(features.dtype).view(-1, self.side, self.side, features.shape[1])
         return pooled.permute(0, 3, 1, 2)
 
