@@ -1,5 +1,6 @@
 """Detection through `mmcdet.Detector`, from a picture in memory to its boxes and masks."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,8 @@ def centernet2_inference(bench: Bench) -> dict[str, float]:
 
 def atss_inference(bench: Bench) -> dict[str, float]:
     """AlignDet's Swin-T ATSS at 800x1067, in float32."""
+    hopeful = ["MODEL.ATSS.PRIOR_PROB", 0.03]  # or random weights would detect nothing
+    bench = dataclasses.replace(bench, overrides=[*hopeful, *bench.overrides])
     return _detect(bench, ALIGNDET, "train", stock_atss)
 
 
