@@ -3,8 +3,10 @@
 import concurrent.futures
 import itertools
 import multiprocessing
+import os
 import re
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -38,6 +40,7 @@ def caption_index(bench: Bench) -> dict[str, float]:
         write_json(bench.folder / "captions.json", {"images": images})
         del images
         for start in ("first", "second"):
+            os.sync()  # until they are on disk, the index's pages count as a worker's own
             began = time.time()
             with concurrent.futures.ProcessPoolExecutor(
                 1, multiprocessing.get_context("spawn")
@@ -53,6 +56,7 @@ def _start(folder: Path, go_on: bool) -> tuple[float, dict[str, int]]:
     captions = {"images": str(folder), "captions": str(folder / "captions.json")}
     settings = ["SOLVER.SOURCES", "[captions]", "INPUT.MIN_SIZE_CAPTIONS", 16]
     data = load_training_data(load_config(None, [*settings, "DATASETS.CAPTIONS", [captions]]))
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     fork = multiprocessing.get_context("fork")  # as in a training run
     loader = torch.utils.data.DataLoader(
         Steps(data.sources, 0),

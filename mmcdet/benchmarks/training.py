@@ -80,7 +80,8 @@ def step_differences(ours: Trainer, stock: Any, shares: Sequence[Share]) -> dict
 
 
 def _race_c4(bench: Bench, stage: str, sources: slice, *overrides: Any) -> dict[str, float]:
-    trainer: Any = bench.trainer(OVCOCO, stage, 48, *overrides)
+    unpadded = ("INPUT.PAD_MULTIPLE_TRAIN", 1)  # as the baseline's images are
+    trainer: Any = bench.trainer(OVCOCO, stage, 48, *unpadded, *overrides)
     stock = StockTrainer(trainer, stock_c4(trainer.method.detector))
     shares = list(map(made_up_share, trainer.data.sources[sources]))
     return _race_steps(trainer, stock, shares, bench.repeats)
