@@ -17,7 +17,7 @@ from mmcdet.errors import UserError
 from mmcdet.modeling.dense import by_cell, cell_centres, conv_tower, small_conv
 from mmcdet.modeling.detector import Target, added
 from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.selection import Proposals, best_after_nms, top_indices
+from mmcdet.modeling.selection import Proposals, best_after_nms, part_indices, top_indices
 
 PRIOR = 0.01
 FIRST_DISTANCE = 8.0  # strides
@@ -91,7 +91,7 @@ class HeatmapProposals(nn.Module):
             cell_centres(level.shape[2:], stride, level.device)
             for level, stride in zip(maps, self.level_strides, strict=True)
         ]
-        levels = torch.cat([torch.full_like(c[:, 0], n).long() for n, c in enumerate(centres)])
+        levels = part_indices(centres)
         values = by_cell(maps)
         distances = (values[..., :4] * self.scales[levels, None]).relu()
         return HeatmapOutputs(

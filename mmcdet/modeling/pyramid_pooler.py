@@ -10,6 +10,7 @@ from detectron2.layers import ShapeSpec
 
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.modeling.roi_align import RoIPooler
+from mmcdet.modeling.selection import part_indices
 
 CELLS_PER_SIDE = 14  # a box goes to the coarsest level on which its side spans this many cells
 
@@ -38,8 +39,7 @@ class PyramidPooler:
         limits = sides.new_tensor([CELLS_PER_SIDE * stride for stride in self.strides.values()][1:])
         levels = torch.bucketize(sides, limits, right=True)
         # Sorted and counted at once: a GPU would otherwise be waited for at each image and level.
-        images = torch.cat([torch.full_like(b[:, 0], i).long() for i, b in enumerate(boxes)])
-        groups, order = (levels * len(boxes) + images).sort(stable=True)
+        groups, order = (levels * len(boxes) + part_indices(boxes)).sort(stable=True)
         counts = groups.bincount(minlength=len(self.strides) * len(boxes)).tolist()
         by_level = itertools.batched(joined[order].split(counts), len(boxes))
         pooled = []

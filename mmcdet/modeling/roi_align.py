@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torchvision.ops import roi_align
 
+from mmcdet.modeling.selection import part_indices
+
 
 def _axis_weights(
     start: torch.Tensor, end: torch.Tensor, cells: int, bins: int, step: int
@@ -104,7 +106,7 @@ class RoIPooler:
     ) -> "RoIPooler":
         """With `step` 2, every second row and column of the pooled map is left out."""
         height, width = features.shape[2:]
-        image_index = torch.cat([torch.full_like(b[:, 0], i).long() for i, b in enumerate(boxes)])
+        image_index = part_indices(boxes)
         by_row, by_column = _row_and_column_weights(boxes, features, stride, bins, step)
         (rows, by_row), (columns, by_column) = _windows(by_row), _windows(by_column)
         rows = (rows + image_index[:, None, None] * height) * width

@@ -70,3 +70,8 @@ def clip_boxes(boxes: torch.Tensor, image_size: tuple[int, int]) -> torch.Tensor
 def split_by_image(rows: torch.Tensor, boxes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """`rows` has one for each of `boxes`, image after image."""
     return [rows] if len(boxes) == 1 else list(rows.split([len(own) for own in boxes]))
+
+
+def part_indices(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For each row of the concatenated matrices, the index of the one that it came from."""
+    return torch.cat([torch.full_like(part[:, 0], n).long() for n, part in enumerate(parts)])

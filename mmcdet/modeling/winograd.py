@@ -5,6 +5,7 @@ times. PyTorch has no such kernel for the CPU. Shapes: N tiles, C channels, T tr
 """
 
 import functools
+from typing import Any
 
 import detectron2.layers
 import torch
@@ -96,6 +97,7 @@ class Conv2d(detectron2.layers.Conv2d):
 
 def use_winograd(model: nn.Module) -> None:
     """In place, since Detectron2's modules keep their own lists of their layers."""
-    for layer in [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]:
+    layer: Any
+    for layer in model.modules():
         if type(layer) in (nn.Conv2d, detectron2.layers.Conv2d) and _is_wide_3x3(layer):
             layer.__class__ = Conv2d
