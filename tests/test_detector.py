@@ -236,3 +236,8 @@ def test_the_traced_resizing_keeps_its_precision(tmp_path):
     torch.onnx.export(Resize(), (traced,), str(tmp_path / "r.onnx"), dynamo=False, **options)
     (ours,) = onnxruntime.InferenceSession(tmp_path / "r.onnx").run(None, {"x": other.numpy()})
     assert np.array_equal(ours, Resize()(other))
+
+
+def test_a_repeated_name_keeps_the_later_names_places(detector):
+    names, (question,) = detector.questions("star, star, ring", None)
+    assert names == ["star", "star", "ring"] and question.class_ids.tolist() == [0, 2]

@@ -7,10 +7,9 @@ from typing import Any
 
 import yaml
 
-from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
 from mmcdet.errors import UserError
 from mmcdet.files import new_folder
-from mmcdet.text.names import class_list
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmcdet.errors import UserError
-from mmcdet.text.names import class_list
 
 if TYPE_CHECKING:
     from mmcdet.inference.detector import Detector
@@ -38,6 +37,10 @@ def reporting_user_errors() -> Iterator[None]:
         )
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def class_list(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,8 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
+from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
 from mmcdet.errors import UserError
-from mmcdet.text.names import class_list
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode

@@ -21,7 +21,7 @@ from mmcdet.errors import UserError
 from mmcdet.inference.drawing import draw_detections
 from mmcdet.inference.inputs import Input, Origin, expand, is_one_picture, pictures_of
 from mmcdet.modeling.detector import OpenVocabularyDetector
-from mmcdet.text.names import class_list, normalize_name
+from mmcdet.text.names import normalize_name
 
 MAX_CLASSES = 100_000
 
@@ -138,7 +138,7 @@ class Detector:
     ) -> tuple[list[str], list[Question]]:
         """The names, and each model's part of them. A name is encoded only the first time."""
         if isinstance(classes, str):
-            classes = class_list(classes)
+            classes = [name.strip() for name in classes.split(",") if name.strip()]
         names = list(self.classes if classes is None else classes)
         if not 0 < len(names) <= MAX_CLASSES:
             raise UserError(f"Give from 1 to {MAX_CLASSES:,} class names, not {len(names):,}.")

@@ -4,11 +4,6 @@ import re
 from functools import lru_cache
 
 
-def class_list(text: str) -> list[str]:
-    """Names that a user has written with commas between."""
-    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
-
-
 def word_set(words: str) -> frozenset[str]:
     """A word list written as running text."""
     return frozenset(words.split())
