@@ -35,6 +35,20 @@ torch.save = fatal_save
 main(sys.argv[2:])
 """
 
+# Each rank says whether its process group, and so Gloo's threads, are really gone at the end.
+WATCHES_ITS_GROUP = """
+import sys, weakref, torch.distributed as dist
+from mmcdet.cli import main
+destroy = dist.destroy_process_group
+def watched_destroy():
+    group = weakref.ref(dist.group.WORLD)
+    destroy()
+    print("group is freed" if group() is None else "group is kept")
+dist.destroy_process_group = watched_destroy
+if __name__ == "__main__":
+    main(sys.argv[1:])
+"""
+
 
 def command(config, folder, *arguments):
     return ["train", "--config-file", config, "--output", str(folder), *map(str, arguments)]
@@ -148,6 +162,16 @@ def test_two_ranks_with_nothing_for_one_of_them_score_as_one_does(own_scenes, tm
     )
     assert [row["image_id"] for row in together] == [row["image_id"] for row in alone]
     assert {row["image_id"] for row in alone} == {1, 2, 3, 4, 5}
+
+
+def test_ranks_free_their_group_before_python_exits(tiny_config_file, tmp_path):
+    script = tmp_path / "watch.py"  # a file, because spawned ranks import it again
+    script.write_text(WATCHES_ITS_GROUP)
+    config = tiny_config_file(SOLVER__MAX_ITER=1)
+    with running(script, *command(config, tmp_path / "run", "--num-gpus", 2)) as process:
+        output = process.communicate(timeout=240)[0]
+    assert process.returncode == 0, output
+    assert output.count("group is freed") == 2, output
 
 
 def test_when_one_machine_dies_the_other_exits(tiny_config_file, tmp_path):

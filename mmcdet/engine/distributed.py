@@ -15,6 +15,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# PyTorch would import this later, and its default arguments would then keep the group alive for
+# good. Gloo's threads would still be running when Python exits, which now and then aborts a rank.
+import torch.distributed.nn
 import torch.multiprocessing
 
 from mmcdet.errors import UserError
