@@ -220,6 +220,7 @@ def test_all_missing_inputs_are_listed_before_training(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # some resamplings have no novel box
 def test_a_table_is_run_and_gives_what_one_command_gives(
     tiny_config_file, tiny_settings, tmp_path, monkeypatch
 ):

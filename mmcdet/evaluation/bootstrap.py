@@ -23,14 +23,17 @@ def resampling_weights(num_images: int, count: int = RESAMPLINGS) -> np.ndarray:
 def resampled_ap50(
     dataset: Dataset, detections: Detections, weights: np.ndarray, kind: str = "bbox"
 ) -> dict[str, np.ndarray]:
-    """AP50, AP50-novel and AP50-base, each (S,). `weights` has images in the order of their ids."""
+    """AP50, AP50-novel and AP50-base, each (S,), and NaN where none of their boxes is drawn.
+
+    `weights` has images in the order of their ids.
+    """
     ap = np.full((len(weights), len(dataset.categories)), np.nan)
     for label, entries in loose_matches(dataset, detections, kind).items():
         ap[:, label] = 100 * _class_ap50(entries, weights)
     is_novel = np.isin(dataset.class_names, dataset.novel)
     groups = {"AP50": is_novel | True, "AP50-novel": is_novel, "AP50-base": ~is_novel}
     return {
-        name: np.nanmean(ap[:, members], axis=1)
+        name: np.ma.masked_invalid(ap[:, members]).mean(axis=1).filled(np.nan)
         for name, members in groups.items()
         if members.any()
     }
