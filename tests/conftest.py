@@ -36,7 +36,7 @@ def winograd_from(monkeypatch):
 
     def set_limits(least):
         for name in ("CHANNELS", "CELLS", "CELLS_IN_TRAINING"):
-            monkeypatch.setattr(f"mmcdet.modeling.winograd.LEAST_{name}", least)
+            monkeypatch.setattr(f"mmcdet.modeling.convolution.LEAST_{name}", least)
 
     return set_limits
 

@@ -11,6 +11,7 @@ from torchvision.ops import batched_nms, roi_align
 
 from mmcdet.config import load_config
 from mmcdet.modeling.box_heads import Res5Head
+from mmcdet.modeling.convolution import replace_convolutions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.resnet import resnet_stage
 from mmcdet.modeling.roi_align import RoIPooler, box_means
@@ -85,3 +86,14 @@ def test_winograds_convolution_equals_the_direct_one(size):
     inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
     direct = torch.nn.functional.conv2d(*inputs, padding=1)
     assert_same_values_and_gradients(winograd_conv(*inputs), direct, inputs)
+
+
+@pytest.mark.parametrize(("stride", "groups"), [(2, 1), ((1, 3), 2)])
+def test_a_narrow_shortcut_never_reaches_the_kernel_that_corrupts_memory(stride, groups):
+    stock = torch.nn.Conv2d(8, 16, 1, stride, groups=groups).double()
+    maps = torch.randn(3, 8, 24, 23).double().requires_grad_()
+    wanted = stock(maps)
+    replace_convolutions(stock)
+    ours = stock(maps)
+    assert ours.grad_fn._saved_stride == (1, 1)
+    assert_same_values_and_gradients(ours, wanted, [maps, *stock.parameters()])

@@ -9,7 +9,7 @@ from detectron2.modeling import ResNet
 from torch import nn
 from torchvision.ops import sigmoid_focal_loss
 
-from mmcdet.modeling import winograd
+from mmcdet.modeling import convolution
 from mmcdet.modeling.resnet import FoldedResNet
 
 
@@ -19,7 +19,7 @@ def use_stock_layers[M: nn.Module](model: M) -> M:
     for layer in model.modules():
         if isinstance(layer, FoldedResNet):
             layer.__class__ = ResNet
-        elif issubclass(type(layer), winograd.Conv2d):
+        elif issubclass(type(layer), convolution.Conv2d):
             layer.__class__ = Conv2d if hasattr(layer, "norm") else nn.Conv2d
         for weight in layer.parameters(recurse=False):
             weight.data = weight.data.contiguous()

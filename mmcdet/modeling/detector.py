@@ -17,8 +17,8 @@ from torch import nn
 
 from mmcdet.data.images import padded_size
 from mmcdet.data.samples import Polygons, Sample, SampleText
+from mmcdet.modeling.convolution import replace_convolutions
 from mmcdet.modeling.registries import registered
-from mmcdet.modeling.winograd import use_winograd
 
 
 class Finder(ABC):
@@ -221,5 +221,5 @@ def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
     """On the CPU, with no vocabulary yet."""
     build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
     detector = build(cfg, text_width).to(memory_format=torch.channels_last)
-    use_winograd(detector)
+    replace_convolutions(detector)
     return detector

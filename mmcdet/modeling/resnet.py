@@ -8,7 +8,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, ResNet
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 
 from mmcdet.errors import UserError
-from mmcdet.modeling.winograd import conv2d
+from mmcdet.modeling.convolution import conv2d
 
 BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 # Frozen norms normalise nothing. These keep a ResNet that starts from random weights finite.

@@ -5,18 +5,13 @@ times. PyTorch has no such kernel for the CPU. Shapes: N tiles, C channels, T tr
 """
 
 import functools
-from typing import Any
 
-import detectron2.layers
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 TILE = 4  # cells a side; rounding errors grow quickly beyond it
 POINTS = (0, 1, -1, 0.5, -2)
 WHOLE_UP_TO = 2 * TILE  # a square map so small is transformed in one piece
-# Less work than this does not repay the transforms. The backward pass gains most.
-LEAST_CHANNELS, LEAST_CELLS, LEAST_CELLS_IN_TRAINING = 128, 3200, 1024
 
 
 def _evaluation(num_points: int, num_terms: int) -> torch.Tensor:
@@ -66,38 +61,3 @@ def winograd_conv(maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) 
     result = _convolve(tiles, TILE, weight, bias).view(*places.shape[:3], TILE, TILE, -1)
     result = result.transpose(2, 3).reshape(count, -1, places.shape[2] * TILE, len(bias))
     return result[:, :height, :width].contiguous().permute(0, 3, 1, 2)
-
-
-def _is_wide_3x3(conv: nn.Conv2d) -> bool:
-    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
-    is_plain = geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.padding_mode == "zeros"
-    return is_plain and min(conv.in_channels, conv.out_channels) >= LEAST_CHANNELS
-
-
-def conv2d(
-    conv: nn.Conv2d, maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    """With `conv`'s geometry and the given weights, in whichever way is faster."""
-    is_eager_cpu = maps.is_cpu and not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
-    # Not by the gradient mode: a micro-batch that is run again must give the same bits.
-    least = LEAST_CELLS_IN_TRAINING if conv.training and conv.weight.requires_grad else LEAST_CELLS
-    if is_eager_cpu and _is_wide_3x3(conv) and maps.numel() >= least * conv.in_channels:
-        return winograd_conv(maps, weight, weight.new_zeros(len(weight)) if bias is None else bias)
-    return F.conv2d(maps, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-
-
-class Conv2d(detectron2.layers.Conv2d):
-    def forward(self, maps: torch.Tensor) -> torch.Tensor:
-        maps = conv2d(self, maps, self.weight, self.bias)
-        for name in ("norm", "activation"):  # Detectron2's layers have these, and PyTorch's do not
-            if (layer := getattr(self, name, None)) is not None:
-                maps = layer(maps)
-        return maps
-
-
-def use_winograd(model: nn.Module) -> None:
-    """In place, since Detectron2's modules keep their own lists of their layers."""
-    layer: Any
-    for layer in model.modules():
-        if type(layer) in (nn.Conv2d, detectron2.layers.Conv2d) and _is_wide_3x3(layer):
-            layer.__class__ = Conv2d
