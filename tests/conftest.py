@@ -35,8 +35,9 @@ def winograd_from(monkeypatch):
     """Sets the least channels and cells for which it is used, so that toy models can."""
 
     def set_limits(least):
+        monkeypatch.setattr("mmcdet.modeling.layers.HAS_AVX512", False)
         for name in ("CHANNELS", "CELLS", "CELLS_IN_TRAINING"):
-            monkeypatch.setattr(f"mmcdet.modeling.convolution.LEAST_{name}", least)
+            monkeypatch.setattr(f"mmcdet.modeling.layers.LEAST_{name}", least)
 
     return set_limits
 

@@ -7,7 +7,7 @@ from mmcdet.benchmarks.stock_c4 import stock_c4
 from mmcdet.benchmarks.stock_centernet2 import stock_centernet2
 from mmcdet.benchmarks.stock_step import StockTrainer
 from mmcdet.benchmarks.training import FULL_CROPS, OVCOCO, OVLVIS, Bench, step_differences
-from mmcdet.modeling import convolution
+from mmcdet.modeling import layers
 
 SMALL = {
     "INPUT.MIN_SIZE_TRAIN": [96],
@@ -34,7 +34,7 @@ def test_a_step_equals_stock_detectron2s(
     ours = bench.trainer(config, "stage2", 5, "TEXT.ENCODER", "bert", *FULL_CROPS)
     stock = StockTrainer(ours, stock_copy(ours.method.detector))
     assert [
-        any(isinstance(layer, convolution.Conv2d) for layer in detector.modules())
+        any(isinstance(layer, layers.Conv2d) for layer in detector.modules())
         for detector in (ours.method.detector, stock.detector)
     ] == [True, False]
     differences = step_differences(ours, stock, list(map(made_up_share, ours.data.sources)))

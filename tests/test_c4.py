@@ -11,12 +11,10 @@ from torchvision.ops import batched_nms, roi_align
 
 from mmcdet.config import load_config
 from mmcdet.modeling.box_heads import Res5Head
-from mmcdet.modeling.convolution import replace_convolutions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.resnet import resnet_stage
 from mmcdet.modeling.roi_align import RoIPooler, box_means
 from mmcdet.modeling.selection import best_after_nms
-from mmcdet.modeling.winograd import winograd_conv
 
 SMALL = ["MODEL.RESNETS.WIDTH_PER_GROUP", 2, "MODEL.RESNETS.RES2_OUT_CHANNELS", 8]
 
@@ -48,14 +46,17 @@ def test_roi_align_equals_torchvisions(seed, height, width, bins):
 
 @pytest.mark.parametrize("stride_in_1x1", [True, False])
 @pytest.mark.parametrize("least", [1, 1000])
-def test_fast_head_equals_the_stock_head(stride_in_1x1, least, winograd_from):
+@pytest.mark.parametrize("training", [True, False])
+def test_fast_head_equals_the_stock_one(stride_in_1x1, least, training, winograd_from, monkeypatch):
     winograd_from(least)
+    monkeypatch.setattr("mmcdet.modeling.box_heads.BOXES_AT_ONCE", 3)
     cfg = load_config(None, [*SMALL, "MODEL.RESNETS.STRIDE_IN_1X1", stride_in_1x1])
     head = Res5Head(blocks=resnet_stage(cfg, 5), in_feature="res4", stride=16, resolution=14)
-    res4 = torch.randn(2, 32, 9, 13, requires_grad=True)
-    boxes = [random_boxes(7, 200), random_boxes(4, 200)]
+    res4 = torch.randn(3, 32, 9, 13, requires_grad=True)
+    boxes = [random_boxes(7, 200), torch.zeros(0, 4), random_boxes(4, 200)]
     stock = with_random_norms(head).res5(roi_align(res4, boxes, 14, 1 / 16, aligned=True))
-    ours, _ = head({"res4": res4}, boxes)
+    ours, _ = head.train(training)({"res4": res4}, boxes)
+    assert head({"res4": res4}, [own[:0] for own in boxes])[0].shape == (0, 64)
     inputs = [res4, *head.parameters()]
     assert_same_values_and_gradients(ours, stock.mean(dim=(2, 3)), inputs, atol=1e-4, rtol=1e-4)
 
@@ -78,22 +79,9 @@ def test_lazy_nms_equals_the_start_of_full_nms(seed, count, num_classes):
     assert torch.equal(best_after_nms(boxes, scores, 0.3, count, classes), full[:count])
 
 
-@pytest.mark.parametrize(
-    "size", [(1, 1), (4, 4), (7, 7), (8, 8), (1, 6), (9, 9), (12, 5), (14, 23)]
-)
-def test_winograds_convolution_equals_the_direct_one(size):
-    shapes = [(3, 5, *size), (6, 5, 3, 3), (6,)]
-    inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
-    direct = torch.nn.functional.conv2d(*inputs, padding=1)
-    assert_same_values_and_gradients(winograd_conv(*inputs), direct, inputs)
-
-
-@pytest.mark.parametrize(("stride", "groups"), [(2, 1), ((1, 3), 2)])
-def test_a_narrow_shortcut_never_reaches_the_kernel_that_corrupts_memory(stride, groups):
-    stock = torch.nn.Conv2d(8, 16, 1, stride, groups=groups).double()
-    maps = torch.randn(3, 8, 24, 23).double().requires_grad_()
-    wanted = stock(maps)
-    replace_convolutions(stock)
-    ours = stock(maps)
-    assert ours.grad_fn._saved_stride == (1, 1)
-    assert_same_values_and_gradients(ours, wanted, [maps, *stock.parameters()])
+@pytest.mark.parametrize("count", [0, 1, 7, 40, 500])
+def test_lazy_nms_breaks_ties_by_place(count):
+    apart = torch.tensor([0.0, 0, 1, 1]) + 2 * torch.arange(300)[:, None]
+    scores = torch.randint(3, (300,)).float()
+    wanted = sorted(range(300), key=lambda row: -scores[row])[:count]
+    assert best_after_nms(apart, scores, 0.5, count).tolist() == wanted

@@ -9,18 +9,20 @@ from detectron2.modeling import ResNet
 from torch import nn
 from torchvision.ops import sigmoid_focal_loss
 
-from mmcdet.modeling import convolution
+from mmcdet.modeling import layers
 from mmcdet.modeling.resnet import FoldedResNet
 
 
 def use_stock_layers[M: nn.Module](model: M) -> M:
-    """In place: direct convolutions, separate norms, and channels first."""
+    """In place: direct convolutions, matrix products, separate norms, and channels first."""
     layer: Any
     for layer in model.modules():
         if isinstance(layer, FoldedResNet):
             layer.__class__ = ResNet
-        elif issubclass(type(layer), convolution.Conv2d):
+        elif issubclass(type(layer), layers.Conv2d):
             layer.__class__ = Conv2d if hasattr(layer, "norm") else nn.Conv2d
+        elif issubclass(type(layer), layers.Linear):
+            layer.__class__ = nn.Linear
         for weight in layer.parameters(recurse=False):
             weight.data = weight.data.contiguous()
     return model

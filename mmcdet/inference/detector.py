@@ -167,6 +167,8 @@ class Detector:
 
         def column(name: str) -> np.ndarray:
             values = [getattr(part.get(name), "tensor", part.get(name)) for part in parts]
+            if len(values) == 1:  # in order already, and masks are costly to copy
+                return values[0].cpu().numpy()
             return torch.cat(values)[order[: self.model.detections_per_image]].cpu().numpy()
 
         class_ids = column("pred_classes")

@@ -4,7 +4,8 @@ Each head takes the maps and one (N, 4) tensor of xyxy boxes per image. It retur
 a row per box: `class_width` features to name it, and `box_width` features to refine it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +17,19 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import nn
 
 from mmcdet.errors import UserError
+from mmcdet.modeling.layers import is_eager_cpu
 from mmcdet.modeling.pyramid_pooler import PyramidPooler
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.modeling.resnet import finish_block, folded, resnet_stage, run_block
 from mmcdet.modeling.roi_align import box_means, roi_pooler
+from mmcdet.modeling.selection import part_indices
 from mmcdet.modeling.timm_backbone import TimmStage, timm_stages
 
 Features = Mapping[str, torch.Tensor]
+
+# res5's maps of so many boxes stay under 32 MiB. Larger blocks are not reused by the allocator, and
+# the system has to zero fresh pages for each.
+BOXES_AT_ONCE = 80
 
 
 class PoolingHead(nn.Module):
@@ -75,18 +82,30 @@ class Res5Head(PoolingHead):
         res4 = features[self.in_feature]
         blocks: list[BottleneckBlock] = list(self.res5)
         first, *others = blocks
-        convs = (first.conv1, first.shortcut)
-        poolers = {step: self.pooler(res4, boxes, step) for step in {c.stride[0] for c in convs}}
-        pooled = []
-        for conv in convs:
-            weight, bias = folded(conv)
+        fold = functools.cache(folded)
+        entries = [fold(first.conv1), fold(first.shortcut)]
+        projections = [F.conv2d(res4, entry.weight) for entry in entries]
+        steps = [entry.conv.stride[0] for entry in entries]
+        means = []
+        for group in _groups(boxes) if is_eager_cpu(res4) and not self.training else [boxes]:
+            poolers = {step: self.pooler(res4, group, step) for step in set(steps)}
             # The bias comes after pooling, because samples outside the map count as zero.
-            projected = poolers[conv.stride[0]](F.conv2d(res4, weight))
-            pooled.append(projected + bias.to(projected.dtype)[:, None, None])
-        hidden = finish_block(first, *pooled)
-        for block in others:
-            hidden = run_block(block, hidden)
-        return (hidden.mean(dim=(2, 3)),) * 2
+            hidden, skip = (
+                poolers[step](maps) + entry.bias.to(maps.dtype)[:, None, None]
+                for entry, maps, step in zip(entries, projections, steps, strict=True)
+            )
+            hidden = finish_block(first, hidden, skip, fold)
+            for block in others:
+                hidden = run_block(block, hidden, fold)
+            means.append(hidden.mean(dim=(2, 3)))
+        return (torch.cat(means),) * 2
+
+
+def _groups(boxes: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """In order, `BOXES_AT_ONCE` at a time. Each group has a matrix for every image."""
+    rows, images = torch.cat(boxes).split(BOXES_AT_ONCE), part_indices(boxes).split(BOXES_AT_ONCE)
+    for group, owners in zip(rows, images, strict=True):
+        yield list(group.split(owners.bincount(minlength=len(boxes)).tolist()))
 
 
 @ROI_BOX_HEAD_REGISTRY.register()

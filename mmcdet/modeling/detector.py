@@ -17,7 +17,7 @@ from torch import nn
 
 from mmcdet.data.images import padded_size
 from mmcdet.data.samples import Polygons, Sample, SampleText
-from mmcdet.modeling.convolution import replace_convolutions
+from mmcdet.modeling.layers import replace_layers
 from mmcdet.modeling.registries import registered
 
 
@@ -221,5 +221,5 @@ def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
     """On the CPU, with no vocabulary yet."""
     build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
     detector = build(cfg, text_width).to(memory_format=torch.channels_last)
-    replace_convolutions(detector)
+    replace_layers(detector)
     return detector

@@ -1,5 +1,7 @@
 """Detectron2's ResNet with FrozenBN folded into the convolutions: same weights, same results."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
@@ -8,7 +10,9 @@ from detectron2.modeling import BACKBONE_REGISTRY, ResNet
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 
 from mmcdet.errors import UserError
-from mmcdet.modeling.convolution import conv2d
+from mmcdet.modeling.layers import Convolution
+
+Folding = Callable[[Conv2d], Convolution]  # `folded`, or a cache of it
 
 BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 # Frozen norms normalise nothing. These keep a ResNet that starts from random weights finite.
@@ -16,36 +20,35 @@ RESIDUAL_GAIN = 0.25
 PIXEL_SPREAD = 57.0
 
 
-def folded(conv: Conv2d) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weight and bias of a convolution and its FrozenBN taken together."""
+def folded(conv: Conv2d) -> Convolution:
+    """A convolution and its FrozenBN taken together."""
     norm = conv.norm
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+    weight = conv.weight * scale[:, None, None, None]
+    return Convolution(conv, weight, norm.bias - norm.running_mean * scale)
 
 
-def run_conv(conv: Conv2d, features: torch.Tensor) -> torch.Tensor:
-    return conv2d(conv, features, *folded(conv))
-
-
-def finish_block(block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+def finish_block(
+    block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor, fold: Folding
+) -> torch.Tensor:
     """A bottleneck block from the outputs of its `conv1` and its shortcut."""
-    hidden = run_conv(block.conv2, hidden.relu_()).relu_()
-    return run_conv(block.conv3, hidden).add_(skip).relu_()
+    hidden = fold(block.conv2)(hidden.relu_()).relu_()
+    return fold(block.conv3)(hidden).add_(skip).relu_()
 
 
-def run_block(block: BottleneckBlock, features: torch.Tensor) -> torch.Tensor:
-    skip = features if block.shortcut is None else run_conv(block.shortcut, features)
-    return finish_block(block, run_conv(block.conv1, features), skip)
+def run_block(block: BottleneckBlock, features: torch.Tensor, fold: Folding) -> torch.Tensor:
+    skip = features if block.shortcut is None else fold(block.shortcut)(features)
+    return finish_block(block, fold(block.conv1)(features), skip, fold)
 
 
 class FoldedResNet(ResNet):
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        features = run_conv(self.stem.conv1, images).relu_()
+        features = folded(self.stem.conv1)(images).relu_()
         features = F.max_pool2d(features, kernel_size=3, stride=2, padding=1)
         outputs = {}
         for name, stage in zip(self.stage_names, self.stages, strict=True):
             for block in stage:
-                features = run_block(block, features)
+                features = run_block(block, features, folded)
             outputs[name] = features
         return {name: outputs[name] for name in self.output_shape()}
 

@@ -34,6 +34,15 @@ def top_indices(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.topk(min(count, scores.shape[-1])).indices
 
 
+def _best_first(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """The start of a stable sort, without sorting the rest. `topk` orders ties as it likes."""
+    if count >= len(scores):
+        return scores.argsort(descending=True, stable=True)
+    is_worse = scores < scores.topk(count).values[-1:]
+    rows = (~is_worse).nonzero()[:, 0]
+    return rows[scores[rows].argsort(descending=True, stable=True)[:count]]
+
+
 def best_after_nms(
     boxes: torch.Tensor,
     scores: torch.Tensor,
@@ -55,8 +64,8 @@ def best_after_nms(
 
     if torch.jit.is_tracing():  # a graph has no loop, and ONNX's sort is always stable
         return survivors(scores.argsort(descending=True))
-    order, length = scores.argsort(descending=True, stable=True), 4 * count
-    while len(kept := survivors(order[:length])) < count and length < len(order):
+    length = max(4 * count, 1)
+    while len(kept := survivors(_best_first(scores, length))) < count and length < len(scores):
         length *= 3
     return kept
 
