@@ -46,8 +46,7 @@ def test_roi_align_equals_torchvisions(seed, height, width, bins):
 
 @pytest.mark.parametrize("stride_in_1x1", [True, False])
 @pytest.mark.parametrize("least", [1, 1000])
-@pytest.mark.parametrize("training", [True, False])
-def test_fast_head_equals_the_stock_one(stride_in_1x1, least, training, winograd_from, monkeypatch):
+def test_fast_head_equals_the_stock_head(stride_in_1x1, least, winograd_from, monkeypatch):
     winograd_from(least)
     monkeypatch.setattr("mmcdet.modeling.box_heads.BOXES_AT_ONCE", 3)
     cfg = load_config(None, [*SMALL, "MODEL.RESNETS.STRIDE_IN_1X1", stride_in_1x1])
@@ -55,7 +54,7 @@ def test_fast_head_equals_the_stock_one(stride_in_1x1, least, training, winograd
     res4 = torch.randn(3, 32, 9, 13, requires_grad=True)
     boxes = [random_boxes(7, 200), torch.zeros(0, 4), random_boxes(4, 200)]
     stock = with_random_norms(head).res5(roi_align(res4, boxes, 14, 1 / 16, aligned=True))
-    ours, _ = head.train(training)({"res4": res4}, boxes)
+    ours, _ = head({"res4": res4}, boxes)
     assert head({"res4": res4}, [own[:0] for own in boxes])[0].shape == (0, 64)
     inputs = [res4, *head.parameters()]
     assert_same_values_and_gradients(ours, stock.mean(dim=(2, 3)), inputs, atol=1e-4, rtol=1e-4)

@@ -87,7 +87,7 @@ class Res5Head(PoolingHead):
         projections = [F.conv2d(res4, entry.weight) for entry in entries]
         steps = [entry.conv.stride[0] for entry in entries]
         means = []
-        for group in _groups(boxes) if is_eager_cpu(res4) and not self.training else [boxes]:
+        for group in _groups(boxes) if is_eager_cpu(res4) else [boxes]:
             poolers = {step: self.pooler(res4, group, step) for step in set(steps)}
             # The bias comes after pooling, because samples outside the map count as zero.
             hidden, skip = (
@@ -97,7 +97,8 @@ class Res5Head(PoolingHead):
             hidden = finish_block(first, hidden, skip, fold)
             for block in others:
                 hidden = run_block(block, hidden, fold)
-            means.append(hidden.mean(dim=(2, 3)))
+            # Averaged so, its gradient is channels last too.
+            means.append(hidden.permute(0, 2, 3, 1).mean(dim=(1, 2)))
         return (torch.cat(means),) * 2
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from mmcdet.modeling.winograd import WinogradConv
 
 # oneDNN's convolutions use AVX-512 on any CPU that has it. On AMD's, MKL's matrix products run at
-# under half their speed.
+# under half their speed, which leaves Winograd's algorithm nothing to gain.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 AVX512_FLOATS = 16
 # Less work than this does not repay Winograd's transforms. The backward pass gains most.
@@ -45,9 +45,8 @@ class Convolution:
 
     def _repays_winograd(self, cells: int) -> bool:
         # Not by the gradient mode: a micro-batch that is run again must give the same bits.
-        if self.conv.training and self.conv.weight.requires_grad:
-            return cells >= LEAST_CELLS_IN_TRAINING
-        return cells >= LEAST_CELLS and not HAS_AVX512
+        learns = self.conv.training and self.conv.weight.requires_grad
+        return not HAS_AVX512 and cells >= (LEAST_CELLS_IN_TRAINING if learns else LEAST_CELLS)
 
     def __call__(self, maps: torch.Tensor) -> torch.Tensor:
         conv, weights = self.conv, (self.weight, self.bias)
