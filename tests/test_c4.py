@@ -48,7 +48,7 @@ def test_roi_align_equals_torchvisions(seed, height, width, bins):
 @pytest.mark.parametrize("least", [1, 1000])
 def test_fast_head_equals_the_stock_head(stride_in_1x1, least, winograd_from, monkeypatch):
     winograd_from(least)
-    monkeypatch.setattr("mmcdet.modeling.box_heads.BOXES_AT_ONCE", 3)
+    monkeypatch.setattr("mmcdet.modeling.box_heads.BOXES_AT_ONCE", 3)  # one group spans images
     cfg = load_config(None, [*SMALL, "MODEL.RESNETS.STRIDE_IN_1X1", stride_in_1x1])
     head = Res5Head(blocks=resnet_stage(cfg, 5), in_feature="res4", stride=16, resolution=14)
     res4 = torch.randn(3, 32, 9, 13, requires_grad=True)

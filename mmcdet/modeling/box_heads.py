@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec
+from detectron2.layers import ShapeSpec, cat
 from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
 from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import nn
@@ -87,12 +87,12 @@ class Res5Head(PoolingHead):
         projections = [F.conv2d(res4, entry.weight) for entry in entries]
         steps = [entry.conv.stride[0] for entry in entries]
         means = []
-        for group in _groups(boxes) if is_eager_cpu(res4) else [boxes]:
-            poolers = {step: self.pooler(res4, group, step) for step in set(steps)}
+        for own_maps, group in _in_groups(projections, boxes):
+            poolers = {step: self.pooler(own_maps[0], group, step) for step in set(steps)}
             # The bias comes after pooling, because samples outside the map count as zero.
             hidden, skip = (
                 poolers[step](maps) + entry.bias.to(maps.dtype)[:, None, None]
-                for entry, maps, step in zip(entries, projections, steps, strict=True)
+                for entry, maps, step in zip(entries, own_maps, steps, strict=True)
             )
             hidden = finish_block(first, hidden, skip, fold)
             for block in others:
@@ -102,11 +102,19 @@ class Res5Head(PoolingHead):
         return (torch.cat(means),) * 2
 
 
-def _groups(boxes: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """In order, `BOXES_AT_ONCE` at a time. Each group has a matrix for every image."""
-    rows, images = torch.cat(boxes).split(BOXES_AT_ONCE), part_indices(boxes).split(BOXES_AT_ONCE)
-    for group, owners in zip(rows, images, strict=True):
-        yield list(group.split(owners.bincount(minlength=len(boxes)).tolist()))
+def _in_groups(
+    maps: list[torch.Tensor], boxes: list[torch.Tensor]
+) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+    """On a CPU, `BOXES_AT_ONCE` boxes at a time, in order, with the maps of their images alone."""
+    if not is_eager_cpu(maps[0]) or sum(map(len, boxes)) <= BOXES_AT_ONCE:
+        yield maps, boxes
+        return
+    by_image = [batch.split(1) for batch in maps]
+    groups, owners = torch.cat(boxes).split(BOXES_AT_ONCE), part_indices(boxes).split(BOXES_AT_ONCE)
+    for group, own in zip(groups, owners, strict=True):
+        images, counts = own.unique_consecutive(return_counts=True)
+        own_maps = [cat([batch[image] for image in images]) for batch in by_image]
+        yield own_maps, list(group.split(counts.tolist()))
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
