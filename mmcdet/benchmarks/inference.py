@@ -78,7 +78,7 @@ def centernet2_inference(bench: Bench) -> dict[str, float]:
 
 def atss_inference(bench: Bench) -> dict[str, float]:
     """AlignDet's Swin-T ATSS at 800x1067, in float32."""
-    hopeful = ["MODEL.ATSS.PRIOR_PROB", 0.03]  # or random weights would detect nothing
+    hopeful = ["MODEL.ATSS.PRIOR_PROB", 0.04]  # or random weights would detect nothing
     bench = dataclasses.replace(bench, overrides=[*hopeful, *bench.overrides])
     return _detect(bench, ALIGNDET, "train", stock_atss)
 

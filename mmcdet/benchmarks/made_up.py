@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from PIL import Image
 
 from mmcdet.config import load_config, stage_config, with_overrides
@@ -37,6 +38,7 @@ def random_text_encoder(kind: str, folder: Path) -> Path:
     if folder.exists():
         return folder
     folder.mkdir()
+    torch.manual_seed(0)
     if kind == "bert":
         from transformers import BertConfig, BertModel, BertTokenizer
 
