@@ -12,6 +12,7 @@ import torch
 from detectron2.config import CfgNode
 
 from mmcdet.config import with_overrides
+from mmcdet.data.ahead import read_ahead
 from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData
 from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, usable_workers
@@ -136,7 +137,7 @@ class Trainer:
             )
 
     def remaining_steps(self) -> Generator[list[Share]]:
-        yield from torch.utils.data.DataLoader(
+        loader = torch.utils.data.DataLoader(
             self.steps,
             batch_size=None,
             sampler=range(self.step, self.num_steps),
@@ -144,6 +145,8 @@ class Trainer:
             collate_fn=list,
             worker_init_fn=_outlive_sigterm,
         )
+        # Even a finished batch takes milliseconds to receive, since the busy worker must answer.
+        yield from read_ahead(iter(loader)) if loader.num_workers else loader
 
     def take_step(self, shares: Sequence[Share]) -> dict[str, float]:
         scalars = self.compute_gradients(shares)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from PIL import Image
 
+from mmcdet.data.ahead import read_ahead
 from mmcdet.data.images import UnreadableImage
 from mmcdet.data.samples import Sample
 from mmcdet.data.sources import testing_sample_maker
@@ -125,7 +125,7 @@ class Detector:
                         raise
                     on_error(error)
 
-        for batch in _read_ahead(
+        for batch in read_ahead(
             itertools.batched(prepared(), self._trained.cfg.TEST.IMS_PER_BATCH)
         ):
             origins, pictures, samples = zip(*batch, strict=True)
@@ -193,12 +193,3 @@ def _answer(question: Question, samples: Sequence[Sample]) -> list[Instances]:
         found.pred_classes = question.class_ids[found.pred_classes]
         answers.append(detector_postprocess(found, *sample.original_size))
     return answers
-
-
-def _read_ahead[T](batches: Iterator[tuple[T, ...]]) -> Iterator[tuple[T, ...]]:
-    """The next batch is decoded while the model works on this one."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, ())
-        while batch := coming.result():
-            coming = pool.submit(next, batches, ())
-            yield batch
