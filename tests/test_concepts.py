@@ -8,6 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from mmcdet.data.mentions import with_mentions
 from mmcdet.errors import UserError
 from mmcdet.text import parser
 from mmcdet.text.concepts import Concept, ConceptVocabulary, Mention
@@ -203,3 +204,14 @@ def test_recall_on_real_captions():
     assert {"teddy bear", "hot dog", "fire hydrant", "tennis racket"} <= set(vocabulary.names)
     junk = {"front", "left", "it", "they", "white", "sitting", "standing", "passenger train"}
     assert not junk & set(vocabulary.names)
+
+
+def test_several_processes_parse_as_one_does(monkeypatch):
+    captions = ["A teddy bear on a bed.", "two dogs chase a frisbee", "", "a red bus near a tree"]
+    records = [{"id": n, "captions": [text]} for n, text in enumerate(captions)]
+    alone = list(with_mentions(records))
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("mmcdet.data.mentions.CAPTIONS_PER_PROCESS", 2)
+    monkeypatch.setattr("mmcdet.data.mentions.CAPTIONS_PER_TASK", 1)
+    assert list(with_mentions(records)) == alone
+    assert [len(record["mentions"][0]) for record in alone] == [2, 2, 0, 2]

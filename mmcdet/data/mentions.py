@@ -23,6 +23,13 @@ def _parse(captions: Sequence[str]) -> list[Any]:
     return list(parse_captions(caption[:MAX_PARSED_CHARACTERS] for caption in captions))
 
 
+def _use_one_thread() -> None:
+    """There is a process for each core already."""
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(1)
+
+
 def with_mentions(records: Iterable[Record]) -> Iterator[Record]:
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(
@@ -34,7 +41,7 @@ def with_mentions(records: Iterable[Record]) -> Iterator[Record]:
             bar.total = (bar.total or 0) + len(texts)
             wanted = min(len(texts) // CAPTIONS_PER_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
             if pool is None and wanted > 1:
-                pool = stack.enter_context(ProcessPoolExecutor(wanted))
+                pool = stack.enter_context(ProcessPoolExecutor(wanted, initializer=_use_one_thread))
             parsed: list[Any] = []
             for part in (pool.map if pool else map)(
                 _parse, itertools.batched(texts, CAPTIONS_PER_TASK)

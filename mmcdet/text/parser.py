@@ -80,6 +80,7 @@ def parse_captions(captions: Iterable[str]) -> Iterator[list[Mention]]:
 def _load_models(model: str) -> tuple[Any, Any, _Lexicon]:
     """spaCy's pipeline, a SceneGraphParser that reads its output, and spaCy's dictionary."""
     from sng_parser import Parser
+    from thinc.api import NumpyOps
 
     try:
         backend = Parser("spacy", model=model).unwrapped
@@ -92,6 +93,8 @@ def _load_models(model: str) -> tuple[Any, Any, _Lexicon]:
     # The library has no batched call. With its pipeline taken out, our instance accepts Docs.
     nlp, backend.nlp = backend.nlp, lambda doc: doc
     nlp.select_pipes(disable=["ner", "lemmatizer", "attribute_ruler"])
+    for layer in nlp.get_pipe("tok2vec").model.walk():
+        layer.ops = NumpyOps(use_blis=False)  # NumPy's matrix products are faster than thinc's own
     lookups = nlp.get_pipe("lemmatizer").lookups
     lemmas, irregular = lookups.get_table("lemma_index"), lookups.get_table("lemma_exc")
     parts = {"NN": "noun", "VB": "verb", "JJ": "adj", "RB": "adv"}
