@@ -84,3 +84,11 @@ def test_lazy_nms_breaks_ties_by_place(count):
     scores = torch.randint(3, (300,)).float()
     wanted = sorted(range(300), key=lambda row: -scores[row])[:count]
     assert best_after_nms(apart, scores, 0.5, count).tolist() == wanted
+
+
+@pytest.mark.parametrize("label", [0, 1202, 99_999])
+def test_nms_is_as_exact_for_the_last_class_as_for_the_first(label):
+    scores, classes = torch.tensor([0.9, 0.8]), torch.full((2,), label)
+    for height, kept in ((19.99, [0, 1]), (20.01, [0])):  # an IoU just under a half, and just over
+        boxes = torch.tensor([[1000, 0, 1040, 40], [1000, 0, 1040, height]])
+        assert best_after_nms(boxes, scores, 0.5, 2, classes).tolist() == kept

@@ -60,7 +60,11 @@ def best_after_nms(
         ranks = -torch.arange(rows.shape[0], device=rows.device).float()  # breaks ties
         if classes is None:
             return rows[nms(boxes[rows], ranks, threshold)[:count]]
-        return rows[batched_nms(boxes[rows], ranks, classes[rows], threshold)[:count]]
+        # Classes are kept apart by a shift that grows with their number, at which float32 would
+        # round the corners. ONNX's NMS takes nothing wider.
+        dtype = torch.float32 if torch.jit.is_tracing() else torch.float64
+        kept = batched_nms(boxes[rows].to(dtype), ranks.to(dtype), classes[rows], threshold)
+        return rows[kept[:count]]
 
     if torch.jit.is_tracing():  # a graph has no loop, and ONNX's sort is always stable
         return survivors(scores.argsort(descending=True))
