@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mmcdet import compat  # noqa: F401
 from mmcdet.errors import UserError, require_detectron2
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mmcdet.compat import WORKERS
 from mmcdet.data.records import Record
 from mmcdet.text.parser import parse_captions
 
@@ -41,7 +42,7 @@ def with_mentions(records: Iterable[Record]) -> Iterator[Record]:
             bar.total = (bar.total or 0) + len(texts)
             wanted = min(len(texts) // CAPTIONS_PER_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
             if pool is None and wanted > 1:
-                pool = stack.enter_context(ProcessPoolExecutor(wanted, initializer=_use_one_thread))
+                pool = stack.enter_context(ProcessPoolExecutor(wanted, WORKERS, _use_one_thread))
             parsed: list[Any] = []
             for part in (pool.map if pool else map)(
                 _parse, itertools.batched(texts, CAPTIONS_PER_TASK)

@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from mmcdet.compat import WORKERS
 from mmcdet.data.images import UnreadableImage
 from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
@@ -82,8 +83,20 @@ class Share:
         vars(self).update(state, samples=[Sample(**fields) for fields in state["samples"]])
 
 
-def usable_workers(wanted: int) -> int:
-    return min(wanted, os.cpu_count() or 1)
+def loader(
+    batches: torch.utils.data.Dataset, order: Iterable[Any], num_workers: int, **options: Any
+) -> torch.utils.data.DataLoader:
+    """Of `batches[key]`, a list, for each key in `order`. At most one worker for each core."""
+    num_workers = min(num_workers, os.cpu_count() or 1)
+    return torch.utils.data.DataLoader(
+        batches,
+        batch_size=None,
+        sampler=order,
+        num_workers=num_workers,
+        multiprocessing_context=WORKERS if num_workers else None,
+        collate_fn=list,
+        **options,
+    )
 
 
 def share_of(total: int, rank: int, world_size: int) -> range:

@@ -53,7 +53,9 @@ class Checkpoint:
 
     @property
     def config(self) -> CfgNode:
-        return config_from_settings(known_settings(self.content["config"]), str(self.path))
+        # One that names no precision was scored in float32, and keeps its results.
+        settings = {"TEST.DTYPE": "float32"} | known_settings(self.content["config"])
+        return config_from_settings(settings, str(self.path))
 
     def model_settings(self) -> Settings:
         """Its config, less what belonged to its run: the data, schedule, folder and device."""

@@ -15,7 +15,7 @@ from mmcdet.config import with_overrides
 from mmcdet.data.ahead import read_ahead
 from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData
-from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, usable_workers
+from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, loader
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
@@ -137,16 +137,10 @@ class Trainer:
             )
 
     def remaining_steps(self) -> Generator[list[Share]]:
-        loader = torch.utils.data.DataLoader(
-            self.steps,
-            batch_size=None,
-            sampler=range(self.step, self.num_steps),
-            num_workers=usable_workers(self.cfg.DATALOADER.NUM_WORKERS),
-            collate_fn=list,
-            worker_init_fn=_outlive_sigterm,
-        )
+        steps, workers = range(self.step, self.num_steps), self.cfg.DATALOADER.NUM_WORKERS
+        loaded = loader(self.steps, steps, workers, worker_init_fn=_outlive_sigterm)
         # Even a finished batch takes milliseconds to receive, since the busy worker must answer.
-        yield from read_ahead(iter(loader)) if loader.num_workers else loader
+        yield from read_ahead(iter(loaded)) if workers else loaded
 
     def take_step(self, shares: Sequence[Share]) -> dict[str, float]:
         scalars = self.compute_gradients(shares)

@@ -12,7 +12,7 @@ from mmcdet.data.images import UnreadableImage
 from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
 from mmcdet.data.sources import testing_sample_maker
-from mmcdet.data.steps import share_of, usable_workers
+from mmcdet.data.steps import loader, share_of
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
@@ -41,15 +41,9 @@ def own_batches(
 ) -> Iterator[tuple[Sequence[int], list[Sample]]]:
     """This rank's part of `batches`, which hold indices of records."""
     own = [batches[i] for i in share_of(len(batches), distributed.rank(), distributed.world_size())]
-    loader = torch.utils.data.DataLoader(
-        _Batches(dataset, make_sample),
-        None,
-        sampler=own,
-        num_workers=usable_workers(num_workers),
-        collate_fn=list,
-    )
+    loaded = loader(_Batches(dataset, make_sample), own, num_workers)
     hidden = None if distributed.is_main() else True  # None: shown on a terminal only
-    bar = tqdm(loader, dataset.name, leave=False, disable=hidden, unit="batch")
+    bar = tqdm(loaded, dataset.name, leave=False, disable=hidden, unit="batch")
     for indices, samples in zip(own, bar, strict=True):
         if isinstance(samples[0], UnreadableImage):
             raise samples[0]

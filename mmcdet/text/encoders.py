@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from torch import nn
 
+from mmcdet.devices import send
 from mmcdet.errors import UserError
 from mmcdet.text.names import normalize_name
 
@@ -121,7 +122,7 @@ class TextEncoder(nn.Module, ABC):
         name_ids = [ids[:room] for ids in name_ids]
         tokens = self.encode_for_matching([before + ids + after for ids in name_ids])
         spans = [(len(before) + 1, len(before) + 1 + len(ids)) for ids in name_ids]
-        return F.normalize(self._pool(tokens, torch.tensor(spans, device=self.device)), dim=-1)
+        return F.normalize(self._pool(tokens, send(spans, self.device)), dim=-1)
 
     def encode(self, texts: Sequence[TokenIds]) -> Tokens:
         if self._cache is None:
@@ -138,15 +139,15 @@ class TextEncoder(nn.Module, ABC):
         states = nn.utils.rnn.pad_sequence([self._cache[ids] for ids in texts], batch_first=True)
         while len(self._cache) > CACHED_TEXTS:
             self._cache.popitem(last=False)
-        return Tokens(states, torch.tensor([len(ids) + 2 for ids in texts], device=self.device))
+        return Tokens(states, send([len(ids) + 2 for ids in texts], self.device))
 
     def _encode_batch(
         self, texts: Sequence[TokenIds], embedding: nn.Module | None = None
     ) -> Tokens:
         longest = max(map(len, texts))
         rows = [(self.start_id, *ids, self.end_id) + (0,) * (longest - len(ids)) for ids in texts]
-        ids = torch.tensor(rows, device=self.device)
-        lengths = torch.tensor([len(text) + 2 for text in texts], device=self.device)
+        ids = send(rows, self.device)
+        lengths = send([len(text) + 2 for text in texts], self.device)
         is_token = torch.arange(longest + 2, device=self.device) < lengths[:, None]
         states = self._states(ids, is_token) if embedding is None else embedding(ids)
         return Tokens(states.float() * is_token[..., None], lengths)
@@ -169,7 +170,9 @@ class BertEncoder(TextEncoder):
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.encode_special_tokens = True
         # On a GPU, transformers would otherwise fetch compiled kernels from the Hub, and run them.
-        bert = BertModel.from_pretrained(model, add_pooling_layer=False, use_kernels=False)
+        bert = BertModel.from_pretrained(
+            model, add_pooling_layer=False, use_kernels=False, attn_implementation="sdpa"
+        )
         self.width = bert.config.hidden_size
         self.states = states
         self.network = bert.get_input_embeddings() if states == "static" else bert
@@ -185,7 +188,9 @@ class BertEncoder(TextEncoder):
     def _states(self, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
         if self.states == "static":
             return self.network(ids)
-        return self.network(input_ids=ids, attention_mask=is_token).last_hidden_state
+        # Given the mask in its final shape, transformers does not read it back from the device.
+        mask = is_token[:, None, None].expand(-1, -1, ids.shape[1], -1)
+        return self.network(input_ids=ids, attention_mask=mask).last_hidden_state
 
     def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
         positions = torch.arange(tokens.states.shape[1], device=self.device)
@@ -223,7 +228,7 @@ class ClipEncoder(TextEncoder):
         return clip.ln_final(states) @ clip.text_projection
 
     def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
-        return tokens.states[torch.arange(len(tokens.lengths)), tokens.lengths - 1]
+        return tokens.states.take_along_dim(tokens.lengths[:, None, None] - 1, dim=1)[:, 0]
 
 
 def build_text_encoder(cfg: CfgNode, device: torch.device) -> TextEncoder:
