@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from mmcdet.modeling.boxes import centres_of, in_bounded_memory, paired_iou
 from mmcdet.modeling.dense import cell_centres
 
 INSIDE_MARGIN = 0.01
@@ -20,22 +21,10 @@ def make_anchors(
     return torch.cat([centres - scale * stride / 2, centres + scale * stride / 2], dim=1)
 
 
-def centres_of(boxes: torch.Tensor) -> torch.Tensor:
-    return (boxes[..., :2] + boxes[..., 2:]) / 2
-
-
-def paired_iou(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Of boxes that broadcast against each other."""
-    corner = torch.minimum(first[..., 2:], second[..., 2:])
-    shared = (corner - torch.maximum(first[..., :2], second[..., :2])).clamp(min=0).prod(dim=-1)
-    areas = [(boxes[..., 2:] - boxes[..., :2]).prod(dim=-1) for boxes in (first, second)]
-    return shared / (areas[0] + areas[1] - shared)
-
-
 def centerness(points: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-    """(M, 2), (M, 4) -> (M,): 1 at a box's centre, and 0 on its edge."""
-    before, after = points - boxes[:, :2], boxes[:, 2:] - points
-    return (torch.minimum(before, after) / torch.maximum(before, after)).prod(dim=1).sqrt()
+    """(..., 2), (..., 4) -> (...): 1 at a box's centre, and 0 on its edge."""
+    before, after = points - boxes[..., :2], boxes[..., 2:] - points
+    return (torch.minimum(before, after) / torch.maximum(before, after)).prod(dim=-1).sqrt()
 
 
 @torch.no_grad()
@@ -46,6 +35,19 @@ def assign(
     candidates_per_level: int,
 ) -> torch.Tensor:
     """(B, A): each anchor's box, or -1. boxes (B, N, 4) is padded with empty boxes."""
+
+    def part(own: torch.Tensor) -> tuple[torch.Tensor]:
+        return (_assign(anchors, level_sizes, own, candidates_per_level),)
+
+    return in_bounded_memory(part, boxes.shape[1] * len(anchors), boxes)[0]
+
+
+def _assign(
+    anchors: torch.Tensor,
+    level_sizes: Sequence[int],
+    boxes: torch.Tensor,
+    candidates_per_level: int,
+) -> torch.Tensor:
     num_boxes, points = boxes.shape[1], centres_of(anchors)
     x, y = centres_of(boxes)[..., None].unbind(dim=2)
     distances = (x - points[:, 0]).square() + (y - points[:, 1]).square()  # (B, N, A)
@@ -67,7 +69,7 @@ def assign(
     # An anchor that several boxes want goes to the highest IoU, and then to the first box.
     claims, claimed = iou.where(is_positive, -1).flatten(1), candidates.flatten(1)
     best = claims.new_zeros(len(boxes), len(anchors)).scatter_reduce(1, claimed, claims, "amax")
-    claimants = torch.arange(num_boxes, device=boxes.device).repeat_interleave(candidates.shape[2])
+    claimants = torch.arange(claims.shape[1], device=boxes.device) // candidates.shape[2]
     winners = claimants.where(claims == best.gather(1, claimed), num_boxes)
     matches = torch.full_like(best, num_boxes, dtype=torch.long)
     matches.scatter_reduce_(1, claimed, winners, "amin")

@@ -1,6 +1,6 @@
 """The one-stage detector, and its losses on boxes.
 
-Shapes: B images, A anchors, P positive anchors, N boxes, K concepts, D text width.
+Shapes: B images, A anchors, P places for positive anchors, G true boxes, K concepts, D text width.
 Boxes are xyxy pixels.
 """
 
@@ -13,30 +13,32 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.modeling.box_regression import Box2BoxTransform
-from detectron2.structures import ImageList, Instances
-from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import box_iou, generalized_box_iou_loss
+from detectron2.structures import Instances
+from torchvision.ops import box_iou
 
-from aligndet.assignment import assign, centerness, centres_of, make_anchors
+from aligndet.assignment import assign, centerness, make_anchors
 from aligndet.focal import focal_loss_sum
 from aligndet.head import AtssHead, Cells, TextAlignment
-from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target, detections
+from mmcdet.modeling.boxes import BoxCoder, centres_of, clip_boxes, paired_giou, take
+from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets, detections
 from mmcdet.modeling.registries import build_backbone, shapes_of
-from mmcdet.modeling.selection import best_after_nms, clip_boxes, top_indices
+from mmcdet.modeling.selection import best_after_nms, top_indices
 
 BOX_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 
 
 @dataclass
 class Positives:
-    places: tuple[torch.Tensor, torch.Tensor]  # each (P,): image, anchor
-    boxes: torch.Tensor  # (P, 4) what each is to predict
-    labels: tuple[torch.Tensor, ...]  # image, anchor and concept of each logit whose target is 1
+    anchors: torch.Tensor  # (B, P) indices, each listed once
+    mask: torch.Tensor  # (B, P), False in the padding
+    owners: torch.Tensor  # (B, P) indices of true boxes
+    boxes: torch.Tensor  # (B, P, 4) what each is to predict; in the padding, the anchor itself
 
 
 @META_ARCH_REGISTRY.register()
 class TextATSS(OpenVocabularyDetector):
+    compiled_methods = ("features", "run_head", "match", "alignment_sums", "localisation_sums")
+
     @configurable
     def __init__(
         self,
@@ -62,7 +64,7 @@ class TextATSS(OpenVocabularyDetector):
         self.naming_strides = {name: shapes[name].stride for name in naming_features}
         self.head = head
         self.alignment = alignment
-        self.box_coder = Box2BoxTransform(BOX_WEIGHTS)
+        self.box_coder = BoxCoder(BOX_WEIGHTS)
         self.anchor_scale = anchor_scale
         self.candidates_per_level = candidates_per_level
         self.focal_loss = functools.partial(focal_loss_sum, alpha=focal_alpha, gamma=focal_gamma)
@@ -97,8 +99,10 @@ class TextATSS(OpenVocabularyDetector):
             **cls.shared_config(cfg),
         }
 
-    def cells(self, images: ImageList) -> Cells:
-        features = self.backbone(images.tensor)
+    def cells(self, images: Images) -> Cells:
+        return self.run_head(self.features(images.tensor))
+
+    def run_head(self, features: Mapping[str, torch.Tensor]) -> Cells:
         anchors = [
             make_anchors(features[name].shape[2:], stride, self.anchor_scale, self.device)
             for name, stride in self.strides.items()
@@ -109,51 +113,63 @@ class TextATSS(OpenVocabularyDetector):
         )
         return self.head(levels, naming_maps, torch.cat(anchors))
 
-    def decode(self, cells: Cells, images: Any, anchors: torch.Tensor) -> torch.Tensor:
-        """(..., 4): the boxes that some anchors of some images predict."""
-        deltas = cells.deltas[images, anchors]
-        boxes = self.box_coder.apply_deltas(deltas.flatten(0, -2), cells.anchors[anchors.flatten()])
-        return boxes.view_as(deltas)
+    def decode(self, cells: Cells, anchors: torch.Tensor) -> torch.Tensor:
+        """(B, P) -> (B, P, 4): the boxes that each image's anchors predict."""
+        return self.box_coder.decode(take(cells.deltas, anchors), cells.anchors[anchors])
 
-    def match(self, cells: Cells, targets: Sequence[Target]) -> Positives:
-        """A box that is listed several times, with different labels, gives its anchors them all."""
-        boxes = F.pad(pad_sequence([t.boxes for t in targets], batch_first=True), (0, 0, 0, 1))
-        labels = pad_sequence([target.labels for target in targets], batch_first=True)
-        matches = assign(cells.anchors, cells.level_sizes, boxes, self.candidates_per_level)
-        images, anchors = (matches >= 0).nonzero(as_tuple=True)
-        matched = boxes[images, matches[images, anchors]]
-        rows, twins = (boxes[images] == matched[:, None]).all(dim=2).nonzero(as_tuple=True)
-        ones = torch.stack([images[rows], anchors[rows], labels[images[rows], twins]]).unique(dim=1)
-        return Positives((images, anchors), matched, tuple(ones))
+    def match(self, cells: Cells, truth: torch.Tensor) -> Positives:
+        """truth (B, G, 4) is padded with zeros."""
+        matches = assign(cells.anchors, cells.level_sizes, truth, self.candidates_per_level)
+        most = truth.shape[1] * self.candidates_per_level * len(self.strides)
+        anchors = matches.topk(torch.sym_min(most, matches.shape[1])).indices
+        owners = take(matches, anchors)
+        mask, owners = owners >= 0, owners.clamp(min=0)
+        boxes = take(truth, owners).where(mask[..., None], cells.anchors[anchors])
+        return Positives(anchors, mask, owners, boxes)
 
     def alignment_sums(
-        self, cells: Cells, positives: Positives, vectors: torch.Tensor, asked: torch.Tensor | None
+        self,
+        cells: Cells,
+        positives: Positives,
+        targets: Targets,
+        vectors: torch.Tensor,
+        asked: torch.Tensor | None,
     ) -> dict[str, torch.Tensor]:
-        """vectors is (K, D) or (B, K, D); asked (B, K) is False in the latter's padding."""
+        """vectors is (K, D) or (B, K, D); asked (B, K) is False in the latter's padding.
+
+        A box that is listed several times, with different labels, gives its anchors them all.
+        """
         logits = self.alignment(cells.naming_features, vectors)
         if asked is not None:
             logits = logits.masked_fill(~asked[:, None], -1e4)
+        are_twins = (targets.boxes[:, :, None] == targets.boxes[:, None]).all(dim=3)  # (B, G, G)
+        labels = logits.new_zeros(*targets.labels.shape, logits.shape[2])
+        labels = labels.scatter_add(
+            2, targets.labels[:, None].expand_as(are_twins), 1.0 * are_twins
+        )
+        ones = take(labels > 0, positives.owners) & positives.mask[..., None]
         return {
-            "align": self.focal_loss(logits, positives.labels),
-            "positives": logits.new_tensor(len(positives.boxes)),
+            "align": self.focal_loss(logits, positives.anchors, ones),
+            "positives": positives.mask.sum().float(),
         }
 
     def localisation_sums(self, cells: Cells, positives: Positives) -> dict[str, torch.Tensor]:
-        wanted = centerness(centres_of(cells.anchors[positives.places[1]]), positives.boxes)
-        giou = generalized_box_iou_loss(self.decode(cells, *positives.places), positives.boxes)
-        logits = cells.centerness[positives.places]
+        mask = positives.mask.float()
+        wanted = centerness(centres_of(cells.anchors[positives.anchors]), positives.boxes) * mask
+        giou = paired_giou(self.decode(cells, positives.anchors), positives.boxes)
+        logits = take(cells.centerness, positives.anchors)
         return {
-            "giou": (giou * wanted).sum(),
+            "giou": ((1 - giou) * wanted).sum(),
             "giou_weights": wanted.sum(),
-            "centerness": F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum"),
+            "centerness": F.binary_cross_entropy_with_logits(logits, wanted, mask, reduction="sum"),
         }
 
-    def _box_sums(
-        self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
+    def box_sums(
+        self, images: Images, targets: Targets, class_vectors: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         cells = self.cells(images)
-        positives = self.match(cells, targets)
-        sums = self.alignment_sums(cells, positives, class_vectors, None)
+        positives = self.match(cells, targets.boxes)
+        sums = self.alignment_sums(cells, positives, targets, class_vectors, None)
         return sums | self.localisation_sums(cells, positives)
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -164,9 +180,12 @@ class TextATSS(OpenVocabularyDetector):
             "loss_centerness": self.centerness_weight * totals["centerness"] / positives,
         }
 
-    def batch_finders(self, images: ImageList) -> list[Finder]:
+    def batch_finders(self, images: Images) -> list[Finder]:
         cells = self.cells(images)
-        return [_CellFinder(self, cells, i, size) for i, size in enumerate(images.image_sizes)]
+        return [
+            _CellFinder(self, cells, image, size, images.limits[image])
+            for image, size in enumerate(images.image_sizes)
+        ]
 
 
 @dataclass
@@ -175,13 +194,16 @@ class _CellFinder(Finder):
     cells: Cells
     image: int
     size: tuple[int, int]
+    limits: torch.Tensor  # (1, 4)
 
     def _probabilities(self, anchors: Any, class_vectors: torch.Tensor) -> torch.Tensor:
         features = self.cells.naming_features[self.image][anchors]
         return self.detector.alignment(features, class_vectors).sigmoid_()
 
     def _boxes(self, anchors: torch.Tensor) -> torch.Tensor:
-        return clip_boxes(self.detector.decode(self.cells, self.image, anchors), self.size)
+        deltas = self.cells.deltas[self.image, anchors]
+        boxes = self.detector.box_coder.decode(deltas, self.cells.anchors[anchors])
+        return clip_boxes(boxes, self.limits)
 
     def find(self, class_vectors: torch.Tensor, count: int, with_masks: bool) -> Instances:
         detector, cells = self.detector, self.cells

@@ -1,6 +1,6 @@
 """Which concepts each image is asked about, for the three kinds of supervision.
 
-Shapes: K names, D text width.
+Shapes: B images, S concepts of each, K names, D text width.
 """
 
 import functools
@@ -8,9 +8,13 @@ import random
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 
 from mmcdet.data.samples import SampleText
+from mmcdet.devices import send
+from mmcdet.modeling.padding import padded_ids
+from mmcdet.modeling.sampling import KEY_LIMIT, random_keys
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.names import WORD, normalize_name, singular
 
@@ -39,20 +43,32 @@ class ClassSampler:
             set().union(*map(labels_by_spelling.__getitem__, spellings(n))) for n in names
         ]
 
-    def __call__(self, text: SampleText, cosines: torch.Tensor) -> list[int]:
-        """Labels. `cosines` (K, K) is between the classes' text vectors."""
-        present = sorted({self.label_of[name] for name in text.box_names})
-        barred = set().union(*(self.synonyms[label] for label in present))
-        others = [label for label in range(len(cosines)) if label not in barred]
-        room = max(self.count - len(present), 0)
-        if len(others) <= room:
-            return present + others
-        num_nearest = round(room * self.nearest_share) if present else 0
-        if num_nearest:
-            order = cosines[present][:, others].amax(dim=0).argsort(descending=True, stable=True)
-            others = [others[index] for index in order.tolist()]
-        rng = random.Random(f"negatives {text.seed}")
-        return present + others[:num_nearest] + rng.sample(others[num_nearest:], room - num_nearest)
+    @torch.no_grad()
+    def __call__(
+        self, texts: Sequence[SampleText], vectors: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Labels (B, S), and a mask that is False in the padding. Those present come first, in the
+        order of their first boxes. `vectors` (K, D) are the classes', and stay on their device."""
+        present = [[self.label_of[name] for name in distinct(text.box_names)] for text in texts]
+        # Each class's fixed rank: above all others if it is present, and -1 if it is a synonym.
+        fixed = np.zeros((len(texts), len(vectors)), np.int64)
+        for row, labels in zip(fixed, present, strict=True):
+            row[[other for label in labels for other in self.synonyms[label]]] = -1
+            row[labels] = 3 * KEY_LIMIT - np.arange(len(labels))
+        counts = [max(self.count, len(labels)) for labels in present]
+        nearest = [round(max(self.count - len(own), 0) * self.nearest_share) for own in present]
+        ranks, wanted, num_nearest, seeds = (
+            send(values, vectors.device)
+            for values in (fixed, counts, nearest, [text.seed for text in texts])
+        )
+        ids, has_id = padded_ids(present, vectors.device)
+        cosines = (vectors[ids] @ vectors.T).where(has_id[..., None], -torch.inf).amax(dim=1)
+        order = cosines.where(ranks == 0, -torch.inf).argsort(dim=1, descending=True, stable=True)
+        is_near = (order.argsort(dim=1) < num_nearest[:, None]) & has_id[:, :1]
+        priority = ranks.where(ranks != 0, random_keys(seeds, len(vectors)) + KEY_LIMIT * is_near)
+        priority, chosen = priority.topk(min(max(counts), len(vectors)))
+        places = torch.arange(chosen.shape[1], device=chosen.device)
+        return chosen, (priority >= 0) & (places < wanted[:, None])
 
 
 def grounding_concepts(text: SampleText, dictionary: Sequence[str], count: int) -> list[str]:

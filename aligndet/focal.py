@@ -1,17 +1,23 @@
-"""The sigmoid focal loss, for targets that are nearly all zero."""
+"""The sigmoid focal loss, for targets that are nearly all zero.
+
+Shapes: B images, A anchors, P of them that may be positive, K concepts.
+"""
 
 import torch
 import torch.nn.functional as F
 
+from mmcdet.modeling.boxes import take
+
 
 def focal_loss_sum(
-    logits: torch.Tensor, ones: tuple[torch.Tensor, ...], alpha: float, gamma: float
+    logits: torch.Tensor, rows: torch.Tensor, ones: torch.Tensor, alpha: float, gamma: float
 ) -> torch.Tensor:
-    """`ones` indexes the logits whose target is 1, each once. No dense target is ever made."""
+    """Of logits (B, A, K). Targets are 1 where `ones` (B, P, K) says so for the anchors `rows`
+    (B, P), each listed once. No dense target is ever made."""
 
     def as_negatives(logits: torch.Tensor) -> torch.Tensor:
-        return (logits.sigmoid().pow(gamma) * F.softplus(logits)).sum()
+        return logits.sigmoid().pow(gamma) * F.softplus(logits)
 
-    positive = logits[ones]
-    negatives = as_negatives(logits) - as_negatives(positive)
-    return alpha * as_negatives(-positive) + (1 - alpha) * negatives
+    own = take(logits, rows)
+    corrections = alpha * as_negatives(-own) - (1 - alpha) * as_negatives(own)
+    return (1 - alpha) * as_negatives(logits).sum() + (corrections * ones).sum()

@@ -11,6 +11,7 @@ from aligndet.concepts import ClassSampler, caption_concepts
 from aligndet.head import Cells
 from aligndet.objectives import DetectionObjective, GroundingObjective, PairObjective, Questions
 from aligndet.proposals import ProposalSelector
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample
 from mmcdet.errors import UserError
 from mmcdet.losses.attentive import attentive_mask
@@ -91,9 +92,9 @@ class AlignDet(Method):
         if not shown:
             return None
         questions = Questions.embed([names], self.text_encoder.encode_names)
-        ((_, images),) = self.detector.batches([sample])
+        images = self.detector.images(Canvas.of([sample]))
         cells = self.detector.cells(images)
-        proposals = self.pairs.selector(self.detector, cells, images.image_sizes, questions.vectors)
+        proposals = self.pairs.selector(self.detector, cells, images.limits, questions.vectors)
         regions, concepts = self.pairs.operands(proposals, questions)
         similarity = concepts @ regions.mT  # (1, concepts, regions)
         kept = attentive_mask(

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from aligndet.atss import TextATSS
 from aligndet.concepts import ClassSampler, distinct, grounding_concepts
 from aligndet.proposals import Proposals, ProposalSelector
-from mmcdet.data.samples import Sample, SampleText
+from mmcdet.data.canvas import Canvas
+from mmcdet.data.samples import SampleText
+from mmcdet.devices import send
 from mmcdet.losses.attentive import pair_scores, text_to_image_loss
-from mmcdet.modeling.detector import added
 from mmcdet.modeling.method import Batch, Losses, Objective, Partial
 from mmcdet.modeling.padding import padded_ids
 from mmcdet.modeling.predictor import full_precision
@@ -24,25 +25,19 @@ from mmcdet.modeling.predictor import full_precision
 class Questions:
     """Each sample's concepts. A concept that several samples have is encoded once."""
 
-    names: list[list[str]]  # per sample
+    names: list[list[str]]  # each sample's first concepts, with all that name a box of it
     vectors: torch.Tensor  # (K, D)
     ids: torch.Tensor  # (B, S) rows of `vectors`
     mask: torch.Tensor  # (B, S), False in the padding
-
-    @classmethod
-    def build(
-        cls, names: list[list[str]], pool: Sequence[str], vectors: torch.Tensor
-    ) -> "Questions":
-        row_of = {name: row for row, name in enumerate(pool)}
-        rows = [[row_of[name] for name in own] for own in names]
-        return cls(names, vectors, *padded_ids(rows, vectors.device))
 
     @classmethod
     def embed(
         cls, names: list[list[str]], embed_names: Callable[[Sequence[str]], torch.Tensor]
     ) -> "Questions":
         pool = distinct([name for own in names for name in own]) or ["object"]  # padding's row
-        return cls.build(names, pool, embed_names(pool))
+        row_of, vectors = {name: row for row, name in enumerate(pool)}, embed_names(pool)
+        rows = [[row_of[name] for name in own] for own in names]
+        return cls(names, vectors, *padded_ids(rows, vectors.device))
 
 
 @dataclass
@@ -50,29 +45,21 @@ class _BoxedObjective(Objective[Questions]):
     detector: TextATSS
 
     def _sums(
-        self, samples: Sequence[Sample], questions: Questions, selector: ProposalSelector | None
+        self, canvas: Canvas, questions: Questions, selector: ProposalSelector | None
     ) -> Partial:
         """With a selector, the boxes are trusted, and also teach where objects lie."""
-        detector, parts = self.detector, []
-        labels = [
-            torch.tensor([questions.names[s.position].index(n) for n in s.text.box_names]).long()
-            for s in samples
-        ]
-        targets = detector.targets(samples, labels)
-        for indices, images in detector.batches(samples):
-            rows = [samples[index].position for index in indices]
-            cells = detector.cells(images)
-            positives = detector.match(cells, [targets[index] for index in indices])
-            vectors = F.embedding(questions.ids[rows], questions.vectors)
-            sums = detector.alignment_sums(cells, positives, vectors, questions.mask[rows])
-            if selector is not None:
-                sums |= detector.localisation_sums(cells, positives)
-                if selector.is_learned:
-                    sums["proposal"] = selector.loss_sum(
-                        detector, cells, positives, questions.vectors
-                    )
-            parts.append(sums)
-        return Partial(sums=added(parts))
+        detector, rows = self.detector, send(canvas.positions, self.detector.device)
+        labels = [list(map(questions.names[s.position].index, s.text.box_names)) for s in canvas]
+        targets = detector.targets(canvas, labels)
+        cells = detector.cells(detector.images(canvas))
+        positives = detector.match(cells, targets.boxes)
+        vectors = F.embedding(questions.ids[rows], questions.vectors)
+        sums = detector.alignment_sums(cells, positives, targets, vectors, questions.mask[rows])
+        if selector is not None:
+            sums |= detector.localisation_sums(cells, positives)
+            if selector.is_learned:
+                sums["proposal"] = selector.loss_sum(detector, cells, positives, questions.vectors)
+        return Partial(sums)
 
 
 @dataclass
@@ -82,14 +69,12 @@ class DetectionObjective(_BoxedObjective):
     proposal_weight: float
 
     def prepare(self, batch: Batch) -> Questions:
-        classes = list(self.sampler.label_of)
-        vectors = batch.embed_names(classes)
-        cosines = (vectors @ vectors.T).detach().cpu()
-        names = [[classes[label] for label in self.sampler(text, cosines)] for text in batch.texts]
-        return Questions.build(names, classes, vectors)
+        vectors = batch.embed_names(list(self.sampler.label_of))
+        present = [distinct(text.box_names) for text in batch.texts]
+        return Questions(present, vectors, *self.sampler(batch.texts, vectors))
 
-    def encode(self, samples: Sequence[Sample], context: Questions) -> Partial:
-        return self._sums(samples, context, self.selector)
+    def encode(self, canvas: Canvas, context: Questions) -> Partial:
+        return self._sums(canvas, context, self.selector)
 
     def losses(self, totals: Mapping[str, torch.Tensor], context: Questions) -> Losses:
         terms = self.detector.box_losses(totals)
@@ -109,8 +94,8 @@ class GroundingObjective(_BoxedObjective):
         names = [grounding_concepts(text, dictionary, self.num_concepts) for text in batch.texts]
         return Questions.embed(names, batch.embed_names)
 
-    def encode(self, samples: Sequence[Sample], context: Questions) -> Partial:
-        return self._sums(samples, context, None)
+    def encode(self, canvas: Canvas, context: Questions) -> Partial:
+        return self._sums(canvas, context, None)
 
     def losses(self, totals: Mapping[str, torch.Tensor], context: Questions) -> Losses:
         return Losses({"loss_grounding": totals["align"] / totals["positives"].clamp(min=1)})
@@ -131,17 +116,12 @@ class PairObjective(Objective[Questions]):
         names = [self.concepts_of(text) if self.weight else [] for text in batch.texts]
         return Questions.embed(names, batch.embed_names)
 
-    def encode(self, samples: Sequence[Sample], context: Questions) -> Partial:
+    def encode(self, canvas: Canvas, context: Questions) -> Partial:
         if not self.weight:  # the step stays in the schedule, so that runs with any weight compare
             return Partial(sums={"nothing": torch.zeros((), device=self.detector.device)})
-        order, parts = [], []
-        for indices, images in self.detector.batches(samples):
-            cells = self.detector.cells(images)
-            parts.append(self.selector(self.detector, cells, images.image_sizes, context.vectors))
-            order += indices
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        by_sample = torch.tensor(order).argsort()
-        proposals = Proposals(*(torch.cat(column)[by_sample] for column in columns))
+        images = self.detector.images(canvas)
+        cells = self.detector.cells(images)
+        proposals = self.selector(self.detector, cells, images.limits, context.vectors)
         return Partial(rows={"scores": self.scores(proposals, context)})
 
     def operands(self, proposals: Proposals, questions: Questions) -> tuple[torch.Tensor, ...]:

@@ -4,22 +4,21 @@ Shapes: B images, A anchors, R chosen regions, C channels, K concepts of the ste
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from aligndet.assignment import centres_of, paired_iou
 from aligndet.atss import Positives, TextATSS
 from aligndet.head import Cells
+from mmcdet.modeling.boxes import centres_of, clip_boxes, paired_iou, take
 from mmcdet.modeling.predictor import full_precision
-from mmcdet.modeling.selection import best_after_nms
+from mmcdet.modeling.selection import batch_after_nms
 
 PRIOR_LOGIT = math.log(0.01 / 0.99)
 MEAN_ACTIVATION = (2 * math.pi) ** -0.5  # of a ReLU after a norm
-CONCEPTS_AT_ONCE = 4096
+SIMILARITIES_AT_ONCE = 2**26
 
 
 @dataclass
@@ -73,16 +72,15 @@ class ProposalSelector(nn.Module):
         """On box data: ATSS's positives, or their boxes' IoU."""
         logits = self._learned_logits(cells, vectors)
         if self.kind != "iou":
-            return detector.focal_loss(logits, positives.places)
-        iou = paired_iou(detector.decode(cells, *positives.places).detach(), positives.boxes)
-        return F.binary_cross_entropy_with_logits(logits[positives.places], iou, reduction="sum")
+            ones = positives.mask[..., None]
+            return detector.focal_loss(logits[..., None], positives.anchors, ones)
+        iou = paired_iou(detector.decode(cells, positives.anchors).detach(), positives.boxes)
+        return F.binary_cross_entropy_with_logits(
+            take(logits, positives.anchors), iou, positives.mask.float(), reduction="sum"
+        )
 
     def forward(
-        self,
-        detector: TextATSS,
-        cells: Cells,
-        image_sizes: Sequence[tuple[int, int]],
-        vectors: torch.Tensor,
+        self, detector: TextATSS, cells: Cells, limits: torch.Tensor, vectors: torch.Tensor
     ) -> Proposals:
         """`vectors` holds the whole step's concepts: an image's own would give its caption away."""
         if self.is_learned:
@@ -91,42 +89,33 @@ class ProposalSelector(nn.Module):
             logits = cells.centerness
         else:
             logits = _best_similarity(cells.naming_features, detector.alignment.project(vectors))
-        sides = logits.new_tensor(image_sizes).flip(1)[:, None]  # (B, 1, 2) width, height
-        in_picture = (centres_of(cells.anchors) < sides).all(dim=2)
+        in_picture = (centres_of(cells.anchors) < limits[..., :2]).all(dim=2)
         in_picture[:, 0] = True  # a picture may be smaller than half a cell
-        chosen = self._best(detector, cells, logits.detach().masked_fill(~in_picture, -torch.inf))
-        images = torch.arange(len(chosen), device=chosen.device)[:, None]
-        mask, chosen = (chosen >= 0) & in_picture[images, chosen], chosen.clamp(min=0)
-        offsets = F.logsigmoid(logits[images, chosen] + self.bias)
-        boxes = detector.decode(cells, images, chosen).detach()
+        chosen, mask = self._best(detector, cells, logits.detach(), in_picture)
+        offsets = F.logsigmoid(take(logits, chosen) + self.bias)
         return Proposals(
-            features=cells.naming_features[images, chosen].float(),
+            features=take(cells.naming_features, chosen).float(),
             offsets=offsets if self.kind == "objectness" else torch.zeros_like(offsets),
-            boxes=boxes.clamp(min=0).minimum(sides.repeat(1, 1, 2)),
+            boxes=clip_boxes(detector.decode(cells, chosen).detach(), limits),
             mask=mask,
         )
 
     @torch.no_grad()
-    def _best(self, detector: TextATSS, cells: Cells, scores: torch.Tensor) -> torch.Tensor:
-        """(B, R) anchors, padded with -1."""
-        if self.nms_threshold >= 1:
-            rows = list(scores.argsort(dim=1, descending=True, stable=True)[:, : self.count])
-        else:
-            anchors = torch.arange(scores.shape[1], device=scores.device)
-            rows = [
-                best_after_nms(
-                    detector.decode(cells, i, anchors), row, self.nms_threshold, self.count
-                )
-                for i, row in enumerate(scores)
-            ]
-        return torch.stack([F.pad(row, (0, self.count - len(row)), value=-1) for row in rows])
+    def _best(
+        self, detector: TextATSS, cells: Cells, scores: torch.Tensor, allowed: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Anchors (B, R), and a mask that is False in the padding."""
+        if self.nms_threshold < 1:
+            boxes = detector.box_coder.decode(cells.deltas, cells.anchors.expand_as(cells.deltas))
+            return batch_after_nms(boxes, scores, allowed, self.nms_threshold, self.count)
+        order = scores.where(allowed, -torch.inf).argsort(dim=1, descending=True, stable=True)
+        return order[:, : self.count], take(allowed, order[:, : self.count])
 
 
 @torch.no_grad()
 def _best_similarity(features: torch.Tensor, concepts: torch.Tensor) -> torch.Tensor:
     """(B, A, C), (K, C) -> (B, A)"""
-    best = torch.full(features.shape[:2], torch.finfo().min, device=features.device)
-    for image, row in zip(features, best, strict=True):
-        for chunk in concepts.split(CONCEPTS_AT_ONCE) if len(concepts) else ():
-            row.clamp_(min=(image.float() @ chunk.T).amax(dim=1).float())
-    return best
+    rows = features.flatten(0, 1).float().split(max(SIMILARITIES_AT_ONCE // len(concepts), 1))
+    return (
+        torch.cat([(own @ concepts.T).amax(dim=1) for own in rows]).view(len(features), -1).float()
+    )

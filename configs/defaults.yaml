@@ -24,7 +24,7 @@ DATALOADER:
 
 INPUT:
   FORMAT: !choice [BGR, RGB]
-  MIN_SIZE_TRAIN: [800]  # short side of box images; one is drawn per sample
+  MIN_SIZE_TRAIN: [800]  # short side of box images; one is drawn per step
   MAX_SIZE_TRAIN: 1333
   MIN_SIZE_CAPTIONS: [400]
   MAX_SIZE_CAPTIONS: 667
@@ -37,9 +37,11 @@ INPUT:
     CAPTION_SIDE: 320
     CAPTION_SCALES: [0.5, 1.5]
   RANDOM_FLIP: !choice [horizontal, none]
-  # Each image is padded by itself to this multiple, and images of one padded size run together.
-  PAD_MULTIPLE_TRAIN: 32
-  PAD_MULTIPLE_TEST: 1
+  # A step takes portrait pictures or landscape ones, on a canvas that holds any such picture.
+  # Each ratio of long to short side here divides both groups again: less padding, more canvases.
+  SHAPE_GROUPS: []
+  PAD_MULTIPLE_TRAIN: 32  # of a canvas's sides
+  PAD_MULTIPLE_TEST: 1  # each picture is padded by itself, and those of one size run together
 
 TEXT:
   ENCODER: !choice [bert, clip]
@@ -68,7 +70,7 @@ MODEL:
   BACKBONE:
     NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone
     FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
-    CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs; 0: no cache
+    CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs on a CPU; 0: no cache
   RESNETS:
     DEPTH: 50
     OUT_FEATURES: [res4]
@@ -208,8 +210,9 @@ SOLVER:
   AMP:
     ENABLED: false  # autocast on CUDA; ignored elsewhere
     DTYPE: !choice [auto, bfloat16, float16]  # auto: bfloat16 where the card has it
+  COMPILE: false  # torch.compile the backbone, the heads and the assignment, once for each canvas
   CHECKPOINT_PERIOD: 5000
-  LOG_PERIOD: 20
+  LOG_PERIOD: 20  # losses are read from the device, and checked, only this often and before a save
 
 TEST:
   DETECTIONS_PER_IMAGE: 100  # the LVIS protocols use their own 300

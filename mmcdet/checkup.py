@@ -16,6 +16,7 @@ from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.records import Dataset
 from mmcdet.data.sources import TrainingData, check_inputs, leaked_classes, load_training_data
 from mmcdet.engine import distributed
+from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
 from mmcdet.errors import UserError
 from mmcdet.modeling.feature_cache import cache_features_on_disk
@@ -105,9 +106,9 @@ def _time_stage(cfg: CfgNode, data: TrainingData) -> float:
     for group in [[source] for source in sources] if trainer.steps.alternate else [sources]:
         taken = []
         for batch in range(1 + TIMED_STEPS):  # the first warms up
-            shares = [trainer.steps.share(source, batch) for source in group]
+            taking = announce([trainer.steps.share(source, batch) for source in group])
             start = time.perf_counter()
-            trainer.take_step(shares)
+            trainer.take_step(taking).read()
             taken.append(time.perf_counter() - start)
         times[statistics.median(taken[1:])] = group[0].batches_per_epoch
     step = statistics.fmean(times, list(times.values()))

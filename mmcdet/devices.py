@@ -1,4 +1,4 @@
-"""Moving small values to a device without waiting for it, and which 16-bit type a device suits."""
+"""What suits a device: how values are sent to it, its 16-bit type, and its kind of algorithm."""
 
 from typing import Any
 
@@ -29,3 +29,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype)
+
+
+def needs_fixed_shapes(like: torch.Tensor) -> bool:
+    """Whether to do more arithmetic, so that no shape depends on a value. A GPU would be waited
+    for, and a compiled graph broken."""
+    return not like.is_cpu or torch.compiler.is_compiling()

@@ -30,16 +30,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def winograd_from(monkeypatch):
-    """Sets the least channels and cells for which it is used, so that toy models can."""
+@pytest.fixture(params=["for a CPU", "for a GPU"])
+def algorithms(request, monkeypatch):
+    """Runs a test with each device's algorithms, both on the CPU."""
+    if request.param == "for a GPU":
+        use_gpu_algorithms(monkeypatch)
 
-    def set_limits(least):
-        monkeypatch.setattr("mmcdet.modeling.layers.HAS_AVX512", False)
-        for name in ("CHANNELS", "CELLS", "CELLS_IN_TRAINING"):
-            monkeypatch.setattr(f"mmcdet.modeling.layers.LEAST_{name}", least)
 
-    return set_limits
+def use_gpu_algorithms(monkeypatch):
+    monkeypatch.setattr("mmcdet.devices.needs_fixed_shapes", lambda like: True)
 
 
 @pytest.fixture(scope="session")
@@ -124,6 +123,7 @@ def tiny_settings(tiny_bert, scene_specs):
         "TEXT.MODEL": tiny_bert,
         "CONCEPTS.MIN_COUNT": 2,
         "MODEL.DEVICE": "cpu",
+        "TEST.DTYPE": "float32",
         "MODEL.WEIGHTS": "",
         "MODEL.PIXEL_STD": [57.0, 57.0, 57.0],
         "MODEL.TIMM.PRETRAINED": False,

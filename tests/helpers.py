@@ -1,5 +1,9 @@
+import dataclasses
+
 import torch
 from torch.testing import assert_close
+
+from mmcdet.data.canvas import on_canvases
 
 
 def assert_same_values_and_gradients(fast, plain, inputs, **tolerances):
@@ -21,3 +25,12 @@ def unit_vectors(*shape):
 def first_of_each(counts, size):
     """A padding mask (len(counts), size)."""
     return torch.arange(size) < torch.tensor(counts)[:, None]
+
+
+def with_samples(share, **changes):
+    """A share whose samples all have these fields changed. A function gets the old sample."""
+    samples = [
+        dataclasses.replace(s, **{k: v(s) if callable(v) else v for k, v in changes.items()})
+        for s in share.samples
+    ]
+    return dataclasses.replace(share, canvases=[canvas for _, canvas in on_canvases(samples)])

@@ -7,6 +7,7 @@ import torch
 from mmcdet.config import load_config, stage_config
 from mmcdet.data.sources import load_training_data
 from mmcdet.engine import distributed
+from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
 
 
@@ -14,7 +15,7 @@ def first_gradients(config_file, *overrides):
     cfg = load_config(config_file, overrides)
     cfg = stage_config(cfg, cfg.STAGES[-1])
     trainer = Trainer(cfg, load_training_data(cfg))
-    scalars = trainer.compute_gradients(trainer.steps[0])
+    scalars = trainer.compute_gradients(announce(trainer.steps[0])).read()
     weights = trainer.method.named_parameters()
     return scalars, {name: weight.grad.cpu() for name, weight in weights if weight.requires_grad}
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_values_and_gradients
+from helpers import assert_same_values_and_gradients, with_samples
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from torchvision.ops import box_iou, generalized_box_iou, sigmoid_focal_loss
@@ -18,10 +18,12 @@ from aligndet.head import Cells
 from aligndet.objectives import Questions
 from mmcdet.cli import main
 from mmcdet.data import odinw
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import SampleText
+from mmcdet.engine.feed import announce
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.trained import TrainedModel
-from mmcdet.modeling.detector import Target
+from mmcdet.modeling.detector import Targets
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.parser import parse_captions
 from mmcdet.transfer import summarise
@@ -68,9 +70,10 @@ def test_batched_assignment_equals_a_loop():
 
 def test_focal_loss_equals_torchvisions():
     logits = (4 * torch.randn(2, 30, 5)).double().requires_grad_()
-    targets = torch.rand(2, 30, 5) < 0.1
+    rows, ones = torch.rand(2, 30).argsort()[:, :12], torch.rand(2, 12, 5) < 0.3
+    targets = torch.zeros(2, 30, 5).bool().scatter(1, rows[..., None].expand_as(ones), ones)
     stock = sigmoid_focal_loss(logits, targets.double(), 0.25, 2, "sum")
-    ours = focal_loss_sum(logits, targets.nonzero(as_tuple=True), 0.25, 2)
+    ours = focal_loss_sum(logits, rows, ones, 0.25, 2)
     assert_same_values_and_gradients(ours, stock, [logits])
 
 
@@ -78,7 +81,8 @@ def test_box_losses_follow_the_recipe(tiny_trainer):
     trainer = tiny_trainer(ATSS, SOLVER__MIXING="together")
     detector, sample = trainer.method.detector, trainer.steps[0][0].samples[0]
     labels = torch.arange(len(sample.boxes))
-    ((_, images),) = detector.batches([sample])
+    canvas = Canvas.of([sample])
+    images = detector.images(canvas)
     cells = detector.cells(images)
     (matches,) = assign(cells.anchors, cells.level_sizes, sample.boxes[None], 9)
     logits = detector.alignment(cells.class_features[0], detector.class_vectors)
@@ -104,15 +108,18 @@ def test_box_losses_follow_the_recipe(tiny_trainer):
     assert_close(
         detector.box_losses(
             detector.box_sums(
-                [sample], detector.targets([sample], [labels]), detector.class_vectors
+                images, detector.targets(canvas, [labels.tolist()]), detector.class_vectors
             )
         ),
         plain,
     )
 
-    twice = Target(sample.boxes[[0, 0, 0]], torch.tensor([4, 2, 4]), None)
-    positives = detector.match(cells, [twice])
-    assert positives.labels[2].tolist() == [2, 4] * len(positives.boxes)
+    twice = Targets(sample.boxes[None, [0, 0, 0]], torch.tensor([[4, 2, 4]]), None, None)
+    positives, targets = detector.match(cells, twice.boxes), torch.zeros_like(logits)
+    targets[positives.anchors[positives.mask][:, None], [2, 4]] = 1
+    sums = detector.alignment_sums(cells, positives, twice, detector.class_vectors, None)
+    assert 0 < 2 * sums["positives"] == targets.sum()
+    assert_close(sums["align"], sigmoid_focal_loss(logits, targets, reduction="sum"))
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -134,7 +141,9 @@ def test_with_random_features_the_matching_caption_has_no_advantage(tiny_trainer
 
     for nms in (1.0, 0.7):
         pairs.selector.nms_threshold = nms
-        proposals = pairs.selector(pairs.detector, cells, [(64, 64)] * size, questions.vectors)
+        proposals = pairs.selector(
+            pairs.detector, cells, torch.full((size, 1, 4), 64.0), questions.vectors
+        )
         for matching, keep in itertools.product(["one_to_many", "one_to_one", "bbox"], [0.5, 1.0]):
             setting = dataclasses.replace(pairs, matching=matching, keep_share=keep)
             assert mean_rank(setting.scores(proposals, questions)) == pytest.approx(0.5, abs=0.08)
@@ -155,7 +164,7 @@ def test_every_row_of_table_1_trains_all_three_sources(tiny_trainer, score, matc
         ALIGNDET__PROPOSALS__SCORE=score,
         ALIGNDET__MATCHING=matching,
     )
-    scalars = trainer.compute_gradients(trainer.steps[0])
+    scalars = trainer.compute_gradients(announce(trainer.steps[0])).read()
     assert min(scalars[f"loss_{name}"] for name in ("align", "grounding", "contrastive")) > 0
     assert ("loss_proposal" in scalars) == (score in SCORES[:3])
     assert all(weight.grad.any() for weight in trainer.method.extras.parameters())
@@ -172,14 +181,14 @@ def test_the_bias_of_the_objectness_matters(tiny_trainer, matching):
             ALIGNDET__MATCHING=matching,
             ALIGNDET__PROPOSALS__BIAS=bias,
         )
-        trainer.compute_gradients(trainer.steps[0])
+        trainer.compute_gradients(announce(trainer.steps[0])).read()
         gradients.append(trainer.method.pairs.selector.visual.weight.grad)
     assert not torch.allclose(*gradients, rtol=0.05)
 
 
 def test_grounding_data_does_not_train_the_boxes(tiny_trainer):
     trainer = tiny_trainer(ATSS, SOLVER__SOURCES=["grounding"])
-    trainer.compute_gradients(trainer.steps[0])
+    trainer.compute_gradients(announce(trainer.steps[0])).read()
     head = trainer.method.detector.head
     assert head.class_tower[0].weight.grad.any()
     assert not head.box_tower[0].weight.grad.any()
@@ -187,10 +196,9 @@ def test_grounding_data_does_not_train_the_boxes(tiny_trainer):
 
 def test_a_batch_with_no_boxes_and_no_concepts_trains(tiny_trainer):
     trainer = tiny_trainer(ATSS, SOLVER__MIXING="together")
-    shares = trainer.steps[0]
-    for sample in (sample for share in shares for sample in share.samples):
-        sample.boxes, sample.text = torch.zeros(0, 4), SampleText(0)
-    scalars = trainer.take_step(shares)
+    empty = {"boxes": torch.zeros(0, 4), "polygons": (), "text": SampleText(0)}
+    shares = [with_samples(share, **empty) for share in trainer.steps[0]]
+    scalars = trainer.take_step(announce(shares)).read()
     assert scalars["loss_giou"] == scalars["loss_contrastive"] == 0 < scalars["loss_align"]
 
 
@@ -200,7 +208,10 @@ def test_detection_negatives_are_near_but_never_synonyms():
     vectors[[1, 4, 5]] = F.normalize(vectors[0] + 0.3 * vectors[[1, 4, 5]])
     sampler, drawn = ClassSampler(names, 6, nearest_share=0.5), set()
     for seed in range(10):
-        labels = sampler(SampleText(seed, ("Dog", "tv", "Dog")), vectors @ vectors.T)
+        texts = [SampleText(seed, ("Dog", "tv", "Dog")), SampleText(0, tuple(names[6:14]))]
+        ids, mask = sampler(texts, vectors)
+        labels = ids[0, mask[0]].tolist()
+        assert labels[:2] == [0, 3] and ids[1, mask[1]].tolist() == list(range(6, 14))
         assert len(set(labels)) == 6
         assert set(labels) & set(range(6)) == {0, 3, 4, 5}
         drawn.update(labels)

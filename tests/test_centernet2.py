@@ -6,7 +6,8 @@ import pytest
 import torch
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
-from helpers import assert_same_values_and_gradients
+from detectron2.structures.masks import rasterize_polygons_within_box
+from helpers import assert_same_values_and_gradients, with_samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,17 +17,20 @@ from pycocotools.cocoeval import COCOeval
 from torch.testing import assert_close
 
 from mmcdet.cli import main
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.datasets import load_training_boxes
 from mmcdet.data.geometry import ResizeCrop
-from mmcdet.data.samples import SampleMaker, SampleText
+from mmcdet.data.samples import Sample, SampleMaker, SampleText
+from mmcdet.engine.feed import announce
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.modeling.federated import draw_counted_classes
+from mmcdet.modeling.outlines import Outlines
 from mmcdet.modeling.pyramid_pooler import PyramidPooler
 
 CENTERNET2 = "mmcdet/ovlvis_centernet2.yaml"
 
 
-def test_pyramid_pooling_equals_detectron2s():
+def test_pyramid_pooling_equals_detectron2s(algorithms):
     strides = {"p3": 8, "p4": 16, "p5": 32}
     features = {
         name: torch.randn(2, 3, 512 // s, 640 // s, requires_grad=True)
@@ -37,13 +41,42 @@ def test_pyramid_pooling_equals_detectron2s():
     boxes[0][0] = torch.tensor([0, 0, 224, 224])
     stock = ROIPooler(7, [1 / s for s in strides.values()], 0, "ROIAlignV2")
     wanted = stock(list(features.values()), list(map(Boxes, boxes)))
-    ours = PyramidPooler(strides, 3, 7)(features, boxes)
+    ours = PyramidPooler(strides, 3, 7)(features, torch.cat(boxes), torch.arange(40) // 20)
     assert_same_values_and_gradients(ours, wanted, list(features.values()), atol=1e-4, rtol=1e-4)
 
 
+def test_mask_targets_equal_pycocotools():
+    """Concave outlines in several parts, which overlap, and boxes that cut them."""
+    rng, samples = np.random.default_rng(0), []
+
+    def star():
+        count = rng.integers(4, 30)
+        angles = (np.arange(count) + rng.random(count) * 0.9) * 2 * np.pi / count
+        rays = np.stack([np.cos(angles), np.sin(angles)], axis=1) * rng.uniform(5, 50, (count, 1))
+        return (rng.uniform(30, 70, 2) + rays)[:: rng.choice([1, -1])].round(2).flatten()
+
+    for count in (5, 0, 3):
+        polygons = [[star() for _ in range(rng.integers(1, 4))] for _ in range(count)]
+        image, boxes = torch.zeros(3, 1, 1), torch.ones(count, 4)
+        samples.append(Sample(image, (1, 1), SampleText(0), boxes, polygons))
+    canvas = Canvas.of(samples)
+    outlines = Outlines(torch.from_numpy(canvas.edges), torch.from_numpy(canvas.edge_counts))
+    owners = torch.tensor([0, 4, 2, 16, 18, 1, 3, 17] * 25)
+    corners = torch.rand(len(owners), 2) * 60
+    boxes = torch.cat([corners, corners + 10 + torch.rand(len(owners), 2) * 70], dim=1)
+    ours = outlines.within(boxes, owners, int(outlines.counts.flatten()[owners].sum()), 28)
+    wanted = [
+        rasterize_polygons_within_box(samples[owner // 8].polygons[owner % 8], box.numpy(), 28)
+        for owner, box in zip(owners.tolist(), boxes, strict=True)
+    ]
+    assert 0.2 < ours.float().mean() < 0.8
+    assert (ours != torch.stack(wanted)).sum() <= 3  # of 156,800 cells
+
+
 def test_federated_classes_are_those_present_and_a_draw_by_root_frequency():
-    counts, labels = torch.tensor([1, 1, 1, 100, 400]), [[0], [1], [0, 1, 2]]
-    draws = torch.stack([draw_counted_classes(labels, counts, 4, 2, seed) for seed in range(600)])
+    counts, labels = np.array([1, 1, 1, 100, 400]), [[0], [1], [0, 1, 2]]
+    draws = np.stack([draw_counted_classes(labels, counts, 4, 2, seed) for seed in range(600)])
+    draws = torch.from_numpy(draws)
     assert torch.equal(draws[:, 0], draws[:, 1])
     assert (draws[:, 2] == torch.tensor([1, 1, 1, 0, 0])).all()
     assert draws[:, 0].mean(dim=0).tolist() == pytest.approx(
@@ -53,12 +86,13 @@ def test_federated_classes_are_those_present_and_a_draw_by_root_frequency():
 
 def test_a_class_that_is_not_drawn_has_no_effect(tiny_trainer):
     trainer = tiny_trainer(CENTERNET2)
-    detector, samples = trainer.method.detector, trainer.steps[0][0].samples
-    targets = detector.targets(samples, [torch.zeros(len(s.boxes)).long() for s in samples])
-    for target in targets:
-        target.counted_classes = (torch.arange(8) < 3).float()
+    detector, (canvas,) = trainer.method.detector, trainer.steps[0][0].canvases
+    targets = detector.targets(canvas, [[0] * len(sample.boxes) for sample in canvas])
+    targets.counted_classes = (torch.arange(8) < 3).float().expand(len(canvas), -1)
     vectors = detector.class_vectors.clone().requires_grad_()
-    sum(detector.box_losses(detector.box_sums(samples, targets, vectors)).values()).backward()
+    sum(
+        detector.box_losses(detector.box_sums(detector.images(canvas), targets, vectors)).values()
+    ).backward()
     assert vectors.grad.any(dim=1).tolist() == [True] * 3 + [False] * 5
 
 
@@ -85,7 +119,7 @@ def test_outlines_follow_their_picture_through_resize_crop(scene_specs, seed):
 
 def test_the_heatmap_losses_keep_their_weight_beside_captions(tiny_trainer):
     trainer = tiny_trainer(CENTERNET2)
-    scalars = trainer.compute_gradients(trainer.steps[0])
+    scalars = trainer.compute_gradients(announce(trainer.steps[0])).read()
     terms = {name: value for name, value in scalars.items() if name.startswith("loss_")}
     wanted = sum(value * (1 if "centernet" in name else 0.5) for name, value in terms.items())
     assert scalars["total_loss"] == pytest.approx(wanted)
@@ -93,7 +127,7 @@ def test_the_heatmap_losses_keep_their_weight_beside_captions(tiny_trainer):
 
 def test_caption_losses_reach_every_cascade_stage(tiny_trainer):
     trainer = tiny_trainer(CENTERNET2, SOLVER__SOURCES=["captions"])
-    trainer.compute_gradients(trainer.steps[0])
+    trainer.compute_gradients(announce(trainer.steps[0])).read()
     heads = trainer.method.detector.roi_heads
     assert [bool(stage.classifier.linear.weight.grad.any()) for stage in heads.stages] == [True] * 3
     assert not any(weight.grad.any() for weight in heads.mask_head.parameters())
@@ -102,9 +136,8 @@ def test_caption_losses_reach_every_cascade_stage(tiny_trainer):
 def test_a_batch_with_no_boxes_trains(tiny_trainer):
     trainer = tiny_trainer(CENTERNET2)
     shares = trainer.steps[0]
-    for sample in shares[0].samples:
-        sample.boxes, sample.polygons, sample.text = torch.zeros(0, 4), (), SampleText(0)
-    scalars = trainer.take_step(shares)
+    shares[0] = with_samples(shares[0], boxes=torch.zeros(0, 4), polygons=(), text=SampleText(0))
+    scalars = trainer.take_step(announce(shares)).read()
     assert (
         scalars["loss_mask"]
         == scalars["loss_centernet_loc"]

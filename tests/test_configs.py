@@ -24,6 +24,7 @@ from mmcdet.config import (
     with_overrides,
 )
 from mmcdet.data.sources import load_training_data
+from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
 from mmcdet.errors import UserError
 from mmcdet.evaluation.bootstrap import resampled_ap50
@@ -78,7 +79,7 @@ def take_a_step(tiny_settings, tiny_clip):
         if cfg.dump() not in tried:
             tried.add(cfg.dump())
             trainer = Trainer(cfg, load_training_data(cfg))
-            scalars = trainer.take_step(trainer.steps[0])
+            scalars = trainer.take_step(announce(trainer.steps[0])).read()
             assert all(map(math.isfinite, scalars.values()))
             assert scalars["gradient_norm"] > 0
 

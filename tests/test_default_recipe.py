@@ -10,7 +10,8 @@ from mmcdet.data.ovcoco import NOVEL
 from mmcdet.errors import UserError
 from mmcdet.modeling.box_stage import BoxStage, StageOutputs
 from mmcdet.modeling.clip_naming import EVERYDAY_NAMES, ClipNamer, attention_pool
-from mmcdet.modeling.detector import Target
+from mmcdet.modeling.detector import Targets
+from mmcdet.modeling.predictor import TextClassifier
 
 
 @pytest.fixture
@@ -47,15 +48,16 @@ def test_no_novel_class_is_a_reference_name():
 
 
 def test_a_box_far_from_any_label_teaches_nothing_about_fit():
-    stage = BoxStage(None, None, 4, (1, 1, 1, 1), 0.5, predict_iou=True)
+    stage = BoxStage(None, TextClassifier(4, 2, 1.0), 4, (1, 1, 1, 1), 0.5, predict_iou=True)
     torch.nn.init.zeros_(stage.regressor[2].weight)
-    boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 20], [50, 50, 60, 60]])
-    outputs = StageOutputs(None, torch.randn(6, 4))
-    targets = [Target(boxes[:1], None, None), Target(boxes[:0], None, None)]
-    sums = stage._fit_sums(outputs, [boxes, boxes], targets)
-    logits = stage.fit(outputs.box_features[:2])[:, 0]
+    boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 20], [50, 50, 60, 60]]).expand(2, -1, -1)
+    outputs = StageOutputs(torch.randn(2, 3, 2), torch.randn(2, 3, 4))
+    truth = boxes[:, :1] * torch.tensor([1, 0])[:, None, None]
+    targets = Targets(truth, torch.zeros(2, 1).long(), None, None)
+    sums, _ = stage.sums(outputs, boxes, torch.ones(2, 3).bool(), targets, torch.eye(2))
+    logits = stage.fit(outputs.box_features[0, :2])[:, 0]
     wanted = F.binary_cross_entropy_with_logits(logits, torch.tensor([1, 0.5]), reduction="sum")
-    assert_close(sums, {"iou": wanted, "judged": torch.tensor(2.0)})
+    assert_close((sums["iou"], sums["judged"]), (wanted, torch.tensor(2.0)))
 
 
 def test_clip_naming_refuses_a_backbone_that_is_not_clips(tiny_trainer):

@@ -19,6 +19,7 @@ from mmcdet import Detector, UserError
 from mmcdet.cli import main
 from mmcdet.data.geometry import ShortSide
 from mmcdet.data.samples import SampleMaker
+from mmcdet.engine.feed import announce
 from mmcdet.inference.export import _resized
 
 C4, CASCADE, ATSS, DEFAULT = (
@@ -45,7 +46,7 @@ def weights(tiny_trainer, tmp_path_factory):
         path = folder / f"{name.replace('/', '-')}-{len(changes)}.pth"
         if not path.exists():
             trainer = tiny_trainer(name, MODEL__ROI_HEADS__SCORE_THRESH_TEST=0, **changes)
-            trainer.take_step(trainer.steps[0])
+            trainer.take_step(announce(trainer.steps[0])).read()
             trainer.save(path)
         return str(path)
 

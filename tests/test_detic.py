@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.structures import Boxes, Instances
 from torch.testing import assert_close
 
 from mmcdet.cli import main
@@ -62,15 +62,15 @@ def matches_of(wanted, boxes, allowed=True):
 def test_proposals(model, tensors, reference):
     detector, wanted = model.detector.eval(), reference["proposals"]
     pixels = (tensors.image() - detector.pixel_mean) / detector.pixel_std
-    images, generator = ImageList(pixels[None], [(320, 448)]), detector.proposal_generator
-    (found,) = generator.propose(generator(detector.backbone(images.tensor)), images.image_sizes)
-    assert len(found.boxes) == wanted["count"]
-    objectness = found.objectness if model.cfg.MODEL.MASK_ON else found.objectness.logit()
-    matches = matches_of(wanted, found.boxes[:55])
+    generator, limits = detector.proposal_generator, torch.tensor([[[448.0, 320] * 2]])
+    found = generator.propose(generator(detector.backbone(pixels[None])), limits)
+    assert found.mask.sum() == wanted["count"]
+    objectness = found.objectness[0] if model.cfg.MODEL.MASK_ON else found.objectness[0].logit()
+    matches = matches_of(wanted, found.boxes[0, :55])
     assert_close(objectness[matches], torch.tensor(wanted["objectness"]), rtol=1e-3, atol=0)
 
 
-def test_detections_and_masks(model, tensors, reference):
+def test_detections_and_masks(algorithms, model, tensors, reference):
     (found,) = model.detector.eval().inference([{"image": tensors.image()}], do_postprocess=False)
     wanted = reference["detections"]
     assert len(found) == wanted["count"]
@@ -84,7 +84,7 @@ def test_detections_and_masks(model, tensors, reference):
 
 
 @torch.no_grad()
-def test_losses(model, tensors, reference):
+def test_losses(algorithms, model, tensors, reference):
     wanted = reference["training"]
     boxes, classes = Boxes(torch.tensor(wanted["boxes"])), torch.tensor(wanted["classes"])
     instances = Instances((320, 448), gt_boxes=boxes, gt_classes=classes)

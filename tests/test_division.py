@@ -11,6 +11,7 @@ from rank_gradients import first_gradients
 from torch.testing import assert_close
 
 from mmcdet.data.steps import Steps
+from mmcdet.engine.feed import announce
 from mmcdet.modeling.method import Batch
 
 C4 = "mmcdet/ovcoco_r50_c4.yaml"
@@ -103,12 +104,14 @@ def test_the_engines_gradient_is_autograds(tiny_trainer, case, monkeypatch):
         context = objective.prepare(
             Batch(share.seed, texts, trainer.method.text_encoder.encode_names)
         )
-        partial = objective.encode(share.samples, context)
+        partial = objective.encode(*share.canvases, context)
         terms = objective.losses(partial.sums | partial.rows, context).terms
         total += sum(terms.values()) / len(shares)
     weights = [weight for weight in trainer.method.parameters() if weight.requires_grad]
     plain = torch.autograd.grad(total, weights, materialize_grads=True)
-    assert trainer.compute_gradients(shares)["total_loss"] == pytest.approx(total.item())
+    assert trainer.compute_gradients(announce(shares)).read()["total_loss"] == pytest.approx(
+        total.item()
+    )
     assert_close([weight.grad for weight in weights], list(plain))
 
 
@@ -117,7 +120,7 @@ def test_a_replayed_micro_batch_gets_the_same_dropout(tiny_trainer):
     outputs = []
     teacher = trainer.method.extras["teacher"]
     teacher.register_forward_hook(lambda module, inputs, output: outputs.append(output[0]))
-    trainer.compute_gradients(trainer.steps[0])
+    trainer.compute_gradients(announce(trainer.steps[0])).read()
     assert len(outputs) == 4
     assert_close(outputs[:2], outputs[2:])
 

@@ -5,17 +5,6 @@ import torch
 from helpers import assert_same_values_and_gradients
 
 from mmcdet.modeling.layers import replace_layers
-from mmcdet.modeling.winograd import WinogradConv
-
-
-@pytest.mark.parametrize(
-    "size", [(1, 1), (4, 4), (7, 7), (8, 8), (1, 6), (9, 9), (12, 5), (14, 23)]
-)
-def test_winograds_convolution_equals_the_direct_one(size):
-    shapes = [(3, 5, *size), (6, 5, 3, 3), (6,)]
-    inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
-    direct = torch.nn.functional.conv2d(*inputs, padding=1)
-    assert_same_values_and_gradients(WinogradConv(*inputs[1:])(inputs[0]), direct, inputs)
 
 
 @pytest.mark.parametrize(("stride", "groups"), [(2, 1), ((1, 3), 2)])

@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from mmcdet.data.samples import SampleText
+from mmcdet.engine.feed import announce
 from mmcdet.losses.divergence import divergence_loss
 from mmcdet.modeling.captions import CaptionBatch, read_caption
 from mmcdet.modeling.masked_concepts import ask_teacher
@@ -189,7 +190,7 @@ def test_distillation_sends_no_gradient_to_the_teacher(tiny_trainer):
     trainer = tiny_trainer(
         SOLVER__SOURCES=["captions"], MMCDET__DISTILL__NOISE_REMOVAL=False, **off
     )
-    assert trainer.compute_gradients(trainer.steps[0])["loss_distill"] > 0
+    assert trainer.compute_gradients(announce(trainer.steps[0])).read()["loss_distill"] > 0
     assert all((weight.grad == 0).all() for weight in trainer.method.extras.parameters())
     assert trainer.method.detector.roi_heads.stages[0].classifier.linear.weight.grad.any()
 
@@ -197,5 +198,5 @@ def test_distillation_sends_no_gradient_to_the_teacher(tiny_trainer):
 def test_the_teachers_loss_reaches_the_region_features(tiny_trainer):
     off = {f"MMCDET__WEIGHTS__{name}": 0 for name in ("CAPTION", "IMAGE", "DISTILL")}
     trainer = tiny_trainer(SOLVER__SOURCES=["captions"], **off)
-    trainer.compute_gradients(trainer.steps[0])
+    trainer.compute_gradients(announce(trainer.steps[0])).read()
     assert trainer.method.detector.roi_heads.stages[0].classifier.linear.weight.grad.any()

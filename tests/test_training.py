@@ -10,14 +10,18 @@ import shutil
 import pytest
 import torch
 from conftest import TINY_MODELS
+from helpers import with_samples
 from torch.testing import assert_close
 
 from mmcdet.cli import main
 from mmcdet.config import load_config
+from mmcdet.engine.feed import announce
+from mmcdet.engine.gradients import Gradients
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.engine.progress import read_metrics
+from mmcdet.engine.scalars import Diverged
 from mmcdet.engine.trained import TrainedModel
-from mmcdet.engine.trainer import Diverged, Trainer
+from mmcdet.engine.trainer import Trainer
 from mmcdet.errors import UserError
 from mmcdet.modeling.detector import build_detector
 
@@ -165,11 +169,16 @@ def test_a_users_own_config_in_the_folder_is_safe(config, tmp_path):
 
 def test_a_batch_with_no_boxes_and_no_concepts_trains(tiny_trainer):
     trainer = tiny_trainer()
-    shares = trainer.steps[0]
-    for sample in shares[0].samples + shares[1].samples:
-        sample.boxes = torch.zeros(0, 4)
-        sample.text = dataclasses.replace(sample.text, box_names=(), mentions=())
-    scalars = trainer.take_step(shares)
+    shares = [
+        with_samples(
+            share,
+            boxes=torch.zeros(0, 4),
+            polygons=(),
+            text=lambda sample: dataclasses.replace(sample.text, box_names=(), mentions=()),
+        )
+        for share in trainer.steps[0]
+    ]
+    scalars = trainer.take_step(announce(shares)).read()
     assert all(map(math.isfinite, scalars.values()))
     assert scalars["loss_mlm"] == scalars["loss_distill"] == scalars["loss_box_reg"] == 0
     assert scalars["loss_cls"] > 0
@@ -182,13 +191,13 @@ def test_a_first_step_that_float16_skips_leaves_no_momentum(tiny_trainer):
     solver.scaler = torch.GradScaler("cpu")
     for step, gradient in enumerate([math.inf, 0.0]):
         solver.scaler.scale(torch.ones(()))
-        solver.gradients.fill_(gradient)
-        solver.finish_gradients()
+        solver.gradients.values.fill_(gradient)
+        solver.finish_gradients(torch.ones(()))
         solver.update(step)
     assert_close(trainer.method.detector.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_share_leaves_a_worker_as_one_tensor(tiny_trainer):
+def test_a_canvas_leaves_a_worker_as_one_tensor(tiny_trainer):
     share = tiny_trainer().steps[0][0]
     assert pickle.dumps(share).count(b"protocol_version") == 1  # which each storage writes
     for sent, received in zip(
@@ -203,8 +212,38 @@ def test_a_non_finite_loss_is_named(tiny_trainer):
     trainer.method.extras["teacher"].head[0].bias.data[0] = math.nan
     shares = trainer.steps[0]
     with pytest.raises(Diverged, match="Step 1 of stage2: loss_mlm is nan") as caught:
-        trainer.take_step(shares)
+        trainer.take_step(announce(shares)).read()
     assert shares[1].samples[0].file in str(caught.value)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_a_non_finite_step_harms_no_weight_before_it_is_read(tiny_trainer, optimizer):
+    trainer = tiny_trainer(SOLVER__OPTIMIZER=optimizer, SOLVER__WARMUP_ITERS=0)
+    first = copy.deepcopy(trainer.method.state_dict())
+    trainer.take_step(announce(trainer.steps[0]))
+    before = copy.deepcopy((trainer.method.state_dict(), trainer.solver.state_dict()["moments"]))
+    assert not all(map(torch.equal, first.values(), before[0].values()))
+    head = trainer.method.extras["teacher"].head
+    with head.register_forward_hook(lambda *call: call[2] * math.nan):
+        spoilt = trainer.take_step(announce(trainer.steps[1]))
+    trainer.take_step(announce(trainer.steps[2]))
+    after = trainer.method.state_dict(), trainer.solver.state_dict()["moments"]
+    assert_close(after, before, atol=0, rtol=0)
+    with pytest.raises(Diverged, match="Step 2 of stage2"):
+        spoilt.read()
+
+
+def test_a_run_that_diverges_between_logs_keeps_its_last_checkpoint(config, tmp_path, monkeypatch):
+    take_step = Trainer.take_step
+
+    def spoilt_step(self, step):
+        self.method.detector.class_vectors *= math.nan if self.step == 2 else 1
+        return take_step(self, step)
+
+    monkeypatch.setattr(Trainer, "take_step", spoilt_step)
+    with pytest.raises(SystemExit, match=r"(?s)Step 3 of boxes: loss_cls is nan.*\.png"):
+        train(config, tmp_path, "SOLVER.LOG_PERIOD", 100)
+    assert torch.load(tmp_path / "boxes/last.pth")["training"]["step"] == 2
 
 
 class RunsCode:
@@ -263,12 +302,14 @@ def test_imagenet_weights_with_caffe2_names_load(config, tmp_path):
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
-def test_a_step_under_autocast_gives_nearly_the_same_loss(name, tiny_trainer, monkeypatch):
+def test_a_step_under_autocast_gives_nearly_the_same_loss(
+    name, algorithms, tiny_trainer, monkeypatch
+):
     """Runs never use autocast on a CPU. Here it shows dtype faults where there is no GPU."""
 
     def first_step():
         trainer = tiny_trainer(name, SOLVER__MIXING="together", MMCDET__TEACHER__DROPOUT=0)
-        return trainer.take_step(trainer.steps[0])
+        return trainer.take_step(announce(trainer.steps[0])).read()
 
     exact = first_step()
     monkeypatch.setattr("mmcdet.engine.solver._autocast_dtype", lambda *_: torch.bfloat16)
@@ -279,6 +320,6 @@ def test_a_step_under_autocast_gives_nearly_the_same_loss(name, tiny_trainer, mo
 
 def test_the_norm_of_a_large_gradient_is_exact(tiny_trainer):
     solver = tiny_trainer().solver
-    solver.gradients = torch.randn(30_000_000)
-    wanted = solver.gradients.double().norm().item()
-    assert solver.finish_gradients() == pytest.approx(wanted, rel=1e-4)
+    solver.gradients = Gradients([torch.nn.Parameter(torch.empty(30_000_000))], "cpu")
+    wanted = solver.gradients.values.normal_().double().norm().item()
+    assert solver.finish_gradients(torch.ones(())).item() == pytest.approx(wanted, rel=1e-4)

@@ -5,6 +5,7 @@ INPUT:
   MAX_SIZE_TRAIN: 1280
   MIN_SIZE_CAPTIONS: [320]
   MAX_SIZE_CAPTIONS: 320
+  SHAPE_GROUPS: [1.52]  # or one panorama would make every canvas 1,280 pixels long
   MIN_SIZE_TEST: 800
   MAX_SIZE_TEST: 1280
 TEXT:

@@ -9,6 +9,7 @@ INPUT:
   MAX_SIZE_CAPTIONS: 448
   MIN_SIZE_TEST: 448
   MAX_SIZE_TEST: 448
+  SHAPE_GROUPS: [1.27]  # or a few square pictures would make every canvas square
   RANDOM_FLIP: none
   PAD_MULTIPLE_TEST: 32
 TEXT:

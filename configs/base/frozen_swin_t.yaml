@@ -31,3 +31,5 @@ MODEL:
     NAME: swin_tiny_patch4_window7_224.ms_in1k
     OUT_FEATURES: [res4, res5]
     OPTIONS: [strict_img_size, false]
+SOLVER:
+  AMP: {ENABLED: true}

@@ -9,7 +9,6 @@ DATALOADER:
 INPUT:
   FORMAT: RGB
   RESIZE_CROP: {ENABLED: true}
-  PAD_MULTIPLE_TRAIN: 320  # few padded sizes, so that crops run together
 TEXT:
   ENCODER: clip
   MODEL: timm/vit_base_patch32_clip_224.openai

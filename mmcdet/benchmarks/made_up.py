@@ -8,23 +8,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from mmcdet.config import load_config, stage_config, with_overrides
 from mmcdet.data.records import Annotation, Dataset, Record, RecordFile
-from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData, make_source
-from mmcdet.data.steps import Share, Source
 from mmcdet.engine.trainer import Trainer
-from mmcdet.text.concepts import Concept, ConceptVocabulary, Mention
+from mmcdet.modeling.boxes import has_area
+from mmcdet.modeling.selection import Proposals
+from mmcdet.text.concepts import ConceptVocabulary
 
-WIDTH, HEIGHT = 640, 480
+# Width and height, in about the shares that COCO has of each shape.
+COCO_SIZES = (
+    *[(640, 480)] * 6, *[(640, 427)] * 6, *[(480, 640)] * 2, *[(427, 640)] * 2, (500, 375),
+    (640, 360), (640, 384), (640, 288), (640, 512), (640, 457), (612, 612), (375, 500), (360, 640),
+)  # fmt: skip
 BOXES_PER_IMAGE = 7  # COCO's mean
-CONCEPTS_PER_CAPTION = 3
+POSITIVES_PER_BOX = 8
+CORNERS_PER_OUTLINE = 32
+CONCEPTS_PER_CAPTION = (1, 5)
 NUM_CONCEPTS = 4000
-DISTINCT_PICTURES = 16
+BATCHES_PER_EPOCH = 8  # enough that most are of one shape group, as in a real epoch
 
 
 def words(count: int) -> list[str]:
@@ -72,42 +80,59 @@ def made_up_trainer(
     ]
     cfg = with_overrides(cfg, random_start + steady)
     classes = words(num_classes)
-    sources = [
-        make_source(cfg, name, [_pictures(name, classes, folder)]) for name in cfg.SOLVER.SOURCES
-    ]
+    sources = []
+    for name in cfg.SOLVER.SOURCES:
+        batch = cfg.SOLVER.CAPTIONS_PER_BATCH if name == "captions" else cfg.SOLVER.IMS_PER_BATCH
+        count = max(BATCHES_PER_EPOCH * batch, 2 * len(COCO_SIZES))
+        sources.append(make_source(cfg, name, [_pictures(name, classes, count, folder)]))
     concepts = ConceptVocabulary(words(NUM_CONCEPTS), [])
-    return Trainer(cfg, TrainingData(sources, classes, concepts, dict.fromkeys(classes, 1)))
+    trainer = Trainer(cfg, TrainingData(sources, classes, concepts, dict.fromkeys(classes, 1)))
+    if cfg.MODEL.MASK_ON:
+        heads: Any = trainer.method.detector.roi_heads
+        sample = heads.sample
+        heads.sample = lambda found, targets: sample(as_if_trained(found, targets.boxes), targets)
+    return trainer
 
 
-def _pictures(source: str, classes: Sequence[str], folder: Path) -> Dataset:
-    rng, records = random.Random(0), []
-    for index in range(DISTINCT_PICTURES):
-        coarse = Image.frombytes("RGB", (WIDTH // 16, HEIGHT // 16), rng.randbytes(WIDTH * HEIGHT))
-        coarse.resize((WIDTH, HEIGHT)).save(folder / f"{index}.jpg")
-        records.append(Record(id=index, file=f"{index}.jpg", objects=[]))
-        for _ in range(0 if source == "captions" else BOXES_PER_IMAGE):
-            w, h = (side * rng.uniform(0.05, 0.6) for side in (WIDTH, HEIGHT))
-            x, y = rng.uniform(0, WIDTH - w), rng.uniform(0, HEIGHT - h)
-            box = Annotation(name=rng.choice(classes), bbox=[x, y, w, h], area=w * h, crowd=False)
-            records[-1]["objects"].append(box | {"mask": [[x, y, x + w, y, x, y + h]]})
-    key = ["made up", source, len(classes)]
-    return Dataset(source, folder, RecordFile.cached(key, lambda: (records, {})))
-
-
-def made_up_share(source: Source) -> Share:
-    """A whole batch. Its pictures repeat, and its captions do not."""
+def _pictures(source: str, classes: Sequence[str], count: int, folder: Path) -> Dataset:
+    """Their files repeat, and their boxes and captions do not."""
     rng, vocabulary = random.Random(0), words(NUM_CONCEPTS)
-    pictures = [
-        source.make_sample(*source[i], i) for i in range(min(len(source), source.batch_size))
-    ]
-    samples = []
-    for position in range(source.batch_size):
-        picture = pictures[position % len(pictures)]
+    for index, (width, height) in enumerate(COCO_SIZES):
+        coarse = Image.frombytes("RGB", (width // 16, height // 16), rng.randbytes(width * height))
+        coarse.resize((width, height)).save(folder / f"{index}.jpg")
+
+    def record(index: int) -> Record:
+        width, height = COCO_SIZES[index % len(COCO_SIZES)]
+        made = Record(id=index, file=f"{index % len(COCO_SIZES)}.jpg", size=[height, width])
+        if source != "captions":
+            number = 1 + int(rng.expovariate(1 / (BOXES_PER_IMAGE - 0.5)))
+            return made | {"objects": [_box(rng, classes, width, height) for _ in range(number)]}
         caption, mentions = "", []
-        for name in rng.sample(vocabulary, CONCEPTS_PER_CAPTION):
+        for name in rng.sample(vocabulary, rng.randint(*CONCEPTS_PER_CAPTION)):
             start = len(caption)
             caption += f"a {name} near "
-            mentions.append(Mention(start, start + 5, (Concept(name, start + 2, start + 5),)))
-        text = SampleText(position, picture.text.box_names, caption, tuple(mentions))
-        samples.append(dataclasses.replace(picture, text=text, position=position))
-    return Share(source.name, 0, source.batch_size, source.micro_batch_size, samples, [])
+            mentions.append([start, start + 5, [[name, start + 2, start + 5]]])
+        return made | {"captions": [caption], "mentions": [mentions]}
+
+    key = ["made up", source, len(classes), count]
+    return Dataset(source, folder, RecordFile.cached(key, lambda: (map(record, range(count)), {})))
+
+
+def _box(rng: random.Random, classes: Sequence[str], width: int, height: int) -> Annotation:
+    w, h = (side * rng.uniform(0.05, 0.6) for side in (width, height))
+    x, y = rng.uniform(0, width - w), rng.uniform(0, height - h)
+    angles = np.linspace(0, 2 * np.pi, CORNERS_PER_OUTLINE, endpoint=False)
+    ellipse = np.stack([x + w * (1 + np.cos(angles)) / 2, y + h * (1 + np.sin(angles)) / 2], axis=1)
+    box = Annotation(name=rng.choice(classes), bbox=[x, y, w, h], area=w * h, crowd=False)
+    return box | {"mask": [ellipse.flatten().round(2).tolist()]}
+
+
+def as_if_trained(proposals: Proposals, truth: torch.Tensor) -> Proposals:
+    """The first proposals become near copies of the true boxes (B, G, 4), which are padded with
+    zeros. Random weights propose few positives, and so would leave a mask head idle."""
+    shifts = torch.arange(1, POSITIVES_PER_BOX + 1, device=truth.device)[:, None] / 100
+    sides = (truth[..., 2:] - truth[..., :2]).repeat(1, 1, 2)
+    copies = (truth[:, :, None] + shifts * sides[:, :, None]).flatten(1, 2)
+    copies = F.pad(copies, (0, 0, 0, proposals.boxes.shape[1] - copies.shape[1]))
+    is_copy = has_area(copies) & proposals.mask
+    return dataclasses.replace(proposals, boxes=copies.where(is_copy[..., None], proposals.boxes))

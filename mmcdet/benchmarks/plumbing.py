@@ -1,5 +1,6 @@
 """What a run spends outside its steps: starting, parsing, loading, saving and resuming."""
 
+import dataclasses
 import itertools
 import random
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 from detectron2.data import DatasetMapper
 from detectron2.data.transforms import RandomFlip, ResizeShortestEdge
-from detectron2.structures import BoxMode
+from detectron2.structures import BoxMode, ImageList
 
 from mmcdet.benchmarks.timing import CPU, race, seconds_of
 from mmcdet.benchmarks.training import OVCOCO, Bench
@@ -64,8 +65,9 @@ def caption_parsing(bench: Bench) -> dict[str, float]:
 
 
 def loading(bench: Bench) -> dict[str, float]:
-    """Sixteen 640x480 JPEGs with boxes become 800x1067 samples, against DatasetMapper."""
-    (source,) = bench.trainer(OVCOCO, "boxes", 48).data.sources
+    """128 JPEGs with boxes become padded batches of two, against DatasetMapper and ImageList."""
+    steps = bench.trainer(OVCOCO, "boxes", 48).steps
+    source = dataclasses.replace(steps.sources[0], batch_size=2)
     pairs = [source[index] for index in range(len(source))]
     augmentations = [ResizeShortestEdge(800, 1333, "choice"), RandomFlip()]
     mapper = DatasetMapper(True, augmentations=augmentations, image_format="BGR")
@@ -80,8 +82,11 @@ def loading(bench: Bench) -> dict[str, float]:
         for dataset, record in pairs
     ]
     runners = {
-        "ours": lambda: [source.make_sample(*source[i], i) for i in range(len(source))],
-        "stock": lambda: list(map(mapper, entries)),
+        "ours": lambda: [steps.share(source, batch) for batch in range(len(source) // 2)],
+        "stock": lambda: [
+            ImageList.from_tensors([mapper(entry)["image"] for entry in pair])
+            for pair in itertools.batched(entries, 2)
+        ],
     }
     return race(runners, CPU, bench.repeats)
 

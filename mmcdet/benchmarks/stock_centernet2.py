@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import get_cfg
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
@@ -12,10 +13,11 @@ from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import nn
 
+from mmcdet.benchmarks.made_up import as_if_trained
 from mmcdet.benchmarks.stock_c4 import stock_outputs
 from mmcdet.benchmarks.stock_layers import use_stock_layers
-from mmcdet.modeling.detector import Target
 from mmcdet.modeling.rcnn import TextRCNN
+from mmcdet.modeling.selection import Proposals
 
 
 class _Heatmap(nn.Module):
@@ -29,16 +31,23 @@ class _Heatmap(nn.Module):
         self, images: ImageList, features: Mapping[str, torch.Tensor], truth: list[Instances] | None
     ) -> Any:
         ours, outputs = self.ours, self.ours(features)
-        found = ours.propose(outputs, images.image_sizes, count=len(outputs.centres))
+        found = ours.propose(outputs, None, count=len(outputs.centres))
+        count, losses = ours.post_nms_topk[self.training], {}
+        found = Proposals(*(values[:, :count] for values in vars(found).values()))
+        if truth is not None:
+            boxes = [F.pad(own.gt_boxes.tensor, (0, 0, 0, 1)) for own in truth]
+            padded = nn.utils.rnn.pad_sequence(boxes, batch_first=True)
+            found, losses = (
+                as_if_trained(found, padded),
+                ours.losses(ours.sums(outputs, padded, None)),
+            )
         proposals = [
-            Instances(size, proposal_boxes=Boxes(own.boxes), objectness_logits=own.objectness)
-            for own, size in zip(found, images.image_sizes, strict=True)
+            Instances(size, proposal_boxes=Boxes(own[mask]), objectness_logits=scores[mask])
+            for size, own, scores, mask in zip(
+                images.image_sizes, *vars(found).values(), strict=True
+            )
         ]
-        proposals = [own[: ours.post_nms_topk[self.training]] for own in proposals]
-        if truth is None:
-            return proposals, {}
-        targets = [Target(t.gt_boxes.tensor, t.gt_classes, torch.Generator()) for t in truth]
-        return proposals, ours.losses(ours.sums(outputs, targets))
+        return proposals, losses
 
 
 class _Cascade(CascadeROIHeads):

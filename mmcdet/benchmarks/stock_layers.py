@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d
 from detectron2.modeling import ResNet
 from torch import nn
 from torchvision.ops import sigmoid_focal_loss
@@ -14,15 +13,15 @@ from mmcdet.modeling.resnet import FoldedResNet
 
 
 def use_stock_layers[M: nn.Module](model: M) -> M:
-    """In place: direct convolutions, matrix products, separate norms, and channels first."""
+    """In place: matrix products, separate norms, channels first, and nothing compiled."""
     layer: Any
     for layer in model.modules():
         if isinstance(layer, FoldedResNet):
             layer.__class__ = ResNet
-        elif issubclass(type(layer), layers.Conv2d):
-            layer.__class__ = Conv2d if hasattr(layer, "norm") else nn.Conv2d
         elif issubclass(type(layer), layers.Linear):
             layer.__class__ = nn.Linear
+        for name in getattr(layer, "compiled_methods", ()):
+            vars(layer).pop(name, None)
         for weight in layer.parameters(recurse=False):
             weight.data = weight.data.contiguous()
     return model
@@ -32,8 +31,8 @@ def make_stock_atss(detector: Any) -> Any:
     """In place, with torchvision's focal loss. Assignment and NMS stay ours."""
     settings = detector.focal_loss.keywords
 
-    def focal_loss(logits: torch.Tensor, ones: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        targets = torch.zeros_like(logits).index_put_(ones, logits.new_ones(()))
+    def focal_loss(logits: torch.Tensor, rows: torch.Tensor, ones: torch.Tensor) -> torch.Tensor:
+        targets = torch.zeros_like(logits).scatter_(1, rows[..., None].expand_as(ones), 1.0 * ones)
         return sigmoid_focal_loss(logits, targets, reduction="sum", **settings)
 
     detector.focal_loss = focal_loss

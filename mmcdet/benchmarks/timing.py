@@ -15,7 +15,6 @@ import torch
 CPU = torch.device("cpu")
 # Linux can say and reset a process's peak memory. Elsewhere it is the peak since the process began.
 STATUS, CLEAR_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
-ARITHMETIC = re.compile(r"convolution|aten::(mm|bmm|addmm|baddbmm)$|scaled_dot_product")
 
 
 def peak_gb(device: torch.device) -> float:
@@ -48,9 +47,9 @@ def race(
     runners: Mapping[str, Callable[[], Any]],
     device: torch.device,
     repeats: int,
-    warm_up: bool = True,
+    warm_up: int = 1,
 ) -> dict[str, float]:
-    """Median seconds and peak memory of each, taken in turn, and `stock` over `ours`."""
+    """Mean seconds and peak memory of each, taken in turn, and `stock` over `ours`."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     peaks = {}
     for _ in range(warm_up + repeats):
@@ -58,16 +57,7 @@ def race(
             _reset_peak(device)
             times[name].append(seconds_of(work, device))
             peaks[f"{name} GB"] = peak_gb(device)
-    results = {f"{name} s": statistics.median(taken[warm_up:]) for name, taken in times.items()}
+    results = {f"{name} s": statistics.fmean(taken[warm_up:]) for name, taken in times.items()}
     if {"ours", "stock"} <= runners.keys():
         results["ratio"] = results["stock s"] / results["ours s"]
     return results | peaks
-
-
-def arithmetic_percent(work: Callable[[], Any]) -> float:
-    """How much of the wall time on a CPU goes to convolutions and matrix products."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
-        seconds = seconds_of(work, CPU)
-    operators = [entry for entry in profile.key_averages() if ARITHMETIC.search(entry.key)]
-    return 100 * sum(entry.self_cpu_time_total for entry in operators) / 1e6 / seconds

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,19 @@ from unittest import mock
 
 import torch
 
-from mmcdet.benchmarks.made_up import made_up_share, made_up_trainer
-from mmcdet.benchmarks.stock_c4 import stock_c4
-from mmcdet.benchmarks.stock_centernet2 import stock_centernet2
-from mmcdet.benchmarks.stock_layers import make_stock_atss
-from mmcdet.benchmarks.stock_step import StockTrainer
-from mmcdet.benchmarks.timing import arithmetic_percent, race
+from mmcdet.benchmarks.made_up import made_up_trainer
+from mmcdet.benchmarks.stock_step import stock_trainer, tightly_padded
+from mmcdet.benchmarks.timing import race
 from mmcdet.config import load_config
-from mmcdet.data.steps import Share
-from mmcdet.engine.solver import Solver
+from mmcdet.data.steps import Source
+from mmcdet.engine.feed import Step, announce
 from mmcdet.engine.trainer import Trainer
 
 OVCOCO, OVLVIS = "mmcdet/ovcoco_r50_c4.yaml", "mmcdet/ovlvis_centernet2.yaml"
 ALIGNDET = "aligndet/swin_t.yaml"
 SMALL_BATCHES = ("SOLVER.IMS_PER_BATCH", 2, "SOLVER.CAPTIONS_PER_BATCH", 8)
-# Crops that neither side pads, and no federated loss, which the baseline lacks.
-FULL_CROPS = (
-    *("INPUT.RESIZE_CROP.SCALES", [1.4, 1.4], "INPUT.RESIZE_CROP.CAPTION_SCALES", [1.4, 1.4]),
-    *("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", False),
-)
+UNFEDERATED = ("MODEL.ROI_BOX_HEAD.USE_FED_LOSS", False)  # the baseline lacks that loss
+RANKS = 8
 # Images in each source: the papers' counts, which fix AlignDet's number of steps.
 ALIGNDET_IMAGES = {"boxes": 660_000, "grounding": 770_000, "captions": 15_000_000}
 
@@ -45,27 +40,51 @@ class Bench:
         )
 
 
+def loaded_steps(trainer: Trainer, sources: Sequence[Source], count: int) -> list[Step]:
+    """As the loader hands them over."""
+    steps = [[trainer.steps.share(source, batch) for source in sources] for batch in range(count)]
+    is_pinned = trainer.method.detector.device.type == "cuda"
+    return [announce([s.pin_memory() if is_pinned else s for s in shares]) for shares in steps]
+
+
 def _race_steps(
-    ours: Trainer, stock: Any, shares: Sequence[Share], repeats: int
+    trainers: Mapping[str, Any], sources: Sequence[Source], repeats: int, is_warm: bool = False
 ) -> dict[str, float]:
-    runners = {"ours": lambda: ours.take_step(shares), "stock": lambda: stock.take_step(shares)}
-    return race(runners, ours.method.detector.device, repeats) | step_differences(
-        ours, stock, shares
+    """Each repeat takes other pictures. A GPU first sees them all, to plan for their shapes."""
+    ours = trainers["ours"]
+    device, steps = ours.method.detector.device, loaded_steps(ours, sources, repeats)
+
+    def runner(trainer: Any) -> Callable[[], Any]:
+        coming = itertools.cycle(steps if trainer is ours else list(map(tightly_padded, steps)))
+        return lambda: trainer.take_step(next(coming))
+
+    runners = {name: runner(trainer) for name, trainer in trainers.items()}
+    results = race(
+        runners, device, repeats, 0 if is_warm else 1 if device.type == "cpu" else repeats
     )
+    return results | {"images/s": sum(s.batch_size for s in sources) / results["ours s"]}
 
 
-def step_differences(ours: Trainer, stock: Any, shares: Sequence[Share]) -> dict[str, float]:
-    """Relative, when both sample the same anchors and RoIs, and the teacher drops nothing out."""
-    losses, gradients = [], []
+def step_differences(ours: Trainer, stock: Any, step: Step) -> dict[str, float]:
+    """Relative, when both pad alike, sample the same anchors and RoIs, and nothing is dropped out.
+
+    The first are sampled, so it does not matter if two proposals that nearly tie swap.
+    """
+    losses, gradients, step = [], [], tightly_padded(step)
 
     def unshuffled(length: int, device: Any = None, **_: Any) -> torch.Tensor:
-        """The first are taken, so it does not matter if two proposals that nearly tie swap."""
         return torch.arange(length, device=device)
+
+    def falling_keys(seeds: torch.Tensor, length: int, purpose: int = 0) -> torch.Tensor:
+        return unshuffled(length, seeds.device).flip(0).expand(len(seeds), -1)
 
     ours.method.extras.eval()
     for trainer in (ours, stock):
-        with mock.patch("torch.randperm", unshuffled):
-            losses.append(trainer.compute_gradients(shares)["total_loss"])
+        with (
+            mock.patch("torch.randperm", unshuffled),
+            mock.patch("mmcdet.modeling.sampling.random_keys", falling_keys),
+        ):
+            losses.append(trainer.compute_gradients(step).read()["total_loss"])
         detector = trainer.method.detector if isinstance(trainer, Trainer) else trainer.detector
         weights = [weight for weight in detector.backbone.parameters() if weight.grad is not None]
         gradients.append(torch.cat([weight.grad.flatten() for weight in weights]).double())
@@ -79,52 +98,38 @@ def step_differences(ours: Trainer, stock: Any, shares: Sequence[Share]) -> dict
     }
 
 
-def _race_c4(bench: Bench, stage: str, sources: slice, *overrides: Any) -> dict[str, float]:
-    unpadded = ("INPUT.PAD_MULTIPLE_TRAIN", 1)  # as the baseline's images are
-    trainer: Any = bench.trainer(OVCOCO, stage, 48, *unpadded, *overrides)
-    stock = StockTrainer(trainer, stock_c4(trainer.method.detector))
-    shares = list(map(made_up_share, trainer.data.sources[sources]))
-    return _race_steps(trainer, stock, shares, bench.repeats)
+def _labelled(label: str, figures: Mapping[str, float]) -> dict[str, float]:
+    return {f"{label}: {name}": value for name, value in figures.items()}
+
+
+def _each_source(ours: Trainer, repeats: int, first: int = 0) -> dict[str, float]:
+    stock, results = stock_trainer(ours), dict[str, float]()
+    for source in ours.data.sources[first:]:
+        figures = _race_steps({"ours": ours, "stock": stock}, [source], repeats)
+        figures |= step_differences(ours, stock, *loaded_steps(ours, [source], 1))
+        results |= _labelled(source.name, figures)
+    return results
 
 
 def c4_box_step(bench: Bench) -> dict[str, float]:
-    """R50-C4, a training step on two 800x1067 images with boxes."""
-    return _race_c4(bench, "boxes", slice(None), *SMALL_BATCHES)
+    """R50-C4, a training step on two images with boxes."""
+    return _each_source(bench.trainer(OVCOCO, "boxes", 48, *SMALL_BATCHES), bench.repeats)
 
 
 def c4_caption_step(bench: Bench) -> dict[str, float]:
     """R50-C4 and its teacher, a stage 2 step on 8 images with captions."""
-    return _race_c4(bench, "stage2", slice(1, None), *SMALL_BATCHES)
-
-
-def ovcoco_step(bench: Bench) -> dict[str, float]:
-    """MMC-Det's whole stage 2 step: 8 images with boxes, and 32 with captions."""
-    return _race_c4(bench, "stage2", slice(None))
-
-
-def _race_each_source(ours: Trainer, stock: Any, repeats: int) -> dict[str, float]:
-    results: dict[str, float] = {}
-    for share in map(made_up_share, ours.data.sources):
-        figures = _race_steps(ours, stock, [share], repeats)
-        if ours.method.detector.device.type == "cpu":
-            figures["arithmetic %"] = arithmetic_percent(functools.partial(ours.take_step, [share]))
-        results |= {f"{share.source}: {name}": value for name, value in figures.items()}
-    return results
+    return _each_source(bench.trainer(OVCOCO, "stage2", 48, *SMALL_BATCHES), bench.repeats, 1)
 
 
 def centernet2_steps(bench: Bench) -> dict[str, float]:
-    """CenterNet2: a step on two 640x640 images with boxes, and on eight 320x320 with captions."""
-    trainer: Any = bench.trainer(OVLVIS, "stage2", 866, *SMALL_BATCHES, *FULL_CROPS)
-    stock = StockTrainer(trainer, stock_centernet2(trainer.method.detector))
-    return _race_each_source(trainer, stock, bench.repeats)
+    """CenterNet2: a step on 2 images with boxes and masks, and on 8 with captions."""
+    trainer = bench.trainer(OVLVIS, "stage2", 866, *SMALL_BATCHES, *UNFEDERATED)
+    return _each_source(trainer, bench.repeats)
 
 
 def atss_steps(bench: Bench) -> dict[str, float]:
     """Swin-T ATSS: a step on 2 images with boxes, on 2 with phrases, and on 8 with captions."""
-    ours, stock = (bench.trainer(ALIGNDET, "train", 365, *SMALL_BATCHES) for _ in range(2))
-    make_stock_atss(stock.method.detector)
-    stock.solver = Solver(stock.cfg.SOLVER, stock.method, stock.num_steps)  # for the new layout
-    return _race_each_source(ours, stock, bench.repeats)
+    return _each_source(bench.trainer(ALIGNDET, "train", 365, *SMALL_BATCHES), bench.repeats)
 
 
 def teacher_share(bench: Bench) -> dict[str, float]:
@@ -132,51 +137,65 @@ def teacher_share(bench: Bench) -> dict[str, float]:
     sizes = ("SOLVER.IMS_PER_BATCH", 1, "SOLVER.CAPTIONS_PER_BATCH", 4)
     trainer = bench.trainer(OVCOCO, "stage2", 48, *sizes)
     method: Any = trainer.method
-    shares = list(map(made_up_share, trainer.data.sources))
-    with torch.no_grad():
-        regions = method.find_regions(shares[1].samples)
-    regions.vectors.requires_grad_()
+    (both,) = loaded_steps(trainer, trainer.data.sources, 1)
+
+    @functools.cache
+    @torch.no_grad()
+    def regions(first: int) -> Any:
+        (canvas,) = (own for own in both.shares[1].canvases if own.positions[0] == first)
+        found = method.find_regions(canvas)
+        return dataclasses.replace(found, vectors=found.vectors.clone().requires_grad_())
+
     whole = method.objectives["captions"]
-    text_only = dataclasses.replace(whole, find_regions=lambda _: regions)
+    text_only = dataclasses.replace(whole, find_regions=lambda own: regions(own.positions[0]))
 
-    def step(objective: Any, own: Sequence[Share]) -> None:
+    def take(objective: Any, step: Step) -> None:
         method.objectives["captions"] = objective
-        trainer.take_step(own)
+        trainer.take_step(step)
 
-    runners = {"step": lambda: step(whole, shares), "text": lambda: step(text_only, shares[1:])}
+    captions = announce(both.shares[1:])
+    runners = {"step": lambda: take(whole, both), "text": lambda: take(text_only, captions)}
     results = race(runners, method.detector.device, bench.repeats)
     return results | {"added %": 100 * results["text s"] / (results["step s"] - results["text s"])}
 
 
-def _recipe(config: str, num_classes: int, bench: Bench) -> dict[str, float]:
+def _recipe(config: str, num_classes: int, bench: Bench, *overrides: Any) -> dict[str, float]:
+    """The last stage races stock, as one rank's share and as a whole. The others are only timed."""
     results: dict[str, float] = {}
-    hours = 0.0
-    for stage in load_config(config).STAGES:
-        trainer = bench.trainer(config, stage, num_classes)
-        shares, solver = list(map(made_up_share, trainer.data.sources)), trainer.cfg.SOLVER
-        for group in [[share] for share in shares] if trainer.steps.alternate else [shares]:
+    hours, stages = 0.0, load_config(config).STAGES
+    for stage in stages:
+        ours = bench.trainer(config, stage, num_classes, *overrides)
+        trainers = {"ours": ours} | ({"stock": stock_trainer(ours)} if stage == stages[-1] else {})
+        sources, solver = ours.data.sources, ours.cfg.SOLVER
+        for group in [[source] for source in sources] if ours.steps.alternate else [sources]:
             name, steps = stage, solver.MAX_ITER
-            if trainer.steps.alternate:
-                name = group[0].source
+            if ours.steps.alternate:
+                name = group[0].name
                 steps = solver.EPOCHS * ALIGNDET_IMAGES[name] / group[0].batch_size
-            step = functools.partial(trainer.take_step, group)
-            results |= race({name: step}, trainer.method.detector.device, bench.repeats)
-            results[f"{name} images/s"] = sum(s.batch_size for s in group) / results[f"{name} s"]
-            hours += steps * results[f"{name} s"] / 3600
-        del trainer, step
+            if "stock" in trainers:
+                share = [
+                    dataclasses.replace(source, batch_size=max(source.batch_size // RANKS, 1))
+                    for source in group
+                ]
+                results |= _labelled(f"{name}, a rank", _race_steps(trainers, share, bench.repeats))
+            is_long = group[0].micro_batch_size > 0  # its many micro-batches are its repeats
+            whole = _race_steps(trainers, group, 1 if is_long else bench.repeats, is_long)
+            results |= _labelled(name, whole)
+            hours += steps * whole["ours s"] / 3600
+        del ours, trainers
     return results | {"projected hours": hours}
 
 
 def recipe_ovcoco(bench: Bench) -> dict[str, float]:
-    """The steps of mmcdet/ovcoco_r50_c4.yaml, on one device."""
+    """The steps of mmcdet/ovcoco_r50_c4.yaml on one device: whole, and one rank's of eight."""
     return _recipe(OVCOCO, 48, bench)
 
 
 def recipe_ovlvis(bench: Bench) -> dict[str, float]:
-    """The steps of mmcdet/ovlvis_centernet2.yaml, on one device."""
-    return _recipe(OVLVIS, 866, bench)
+    """The steps of mmcdet/ovlvis_centernet2.yaml on one device: whole, and one rank's of eight."""
+    return _recipe(OVLVIS, 866, bench, *UNFEDERATED)
 
 
 def recipe_aligndet(bench: Bench) -> dict[str, float]:
-    """The steps of aligndet/swin_t.yaml, on one device."""
-    return _recipe(ALIGNDET, 365, bench)
+    """The steps of aligndet/swin_t.yaml at its middle size: whole, and one rank's of eight."""
+    return _recipe(ALIGNDET, 365, bench, "INPUT.MIN_SIZE_TRAIN", [640])

@@ -34,7 +34,6 @@ BENCHMARKS = {
     "pair_loss": ("scale", False),
     "fixed_ap": ("scale", False),
     "caption_index": ("index", False),
-    "ovcoco_step": ("training", True),
     "recipe_ovcoco": ("training", True),
     "recipe_ovlvis": ("training", True),
     "recipe_aligndet": ("training", True),

@@ -10,6 +10,8 @@ import torch
 from detectron2.data.transforms import ResizeShortestEdge
 from PIL import Image
 
+from mmcdet.data.shapes import StepShapes
+
 
 @dataclass(frozen=True)
 class View:
@@ -46,15 +48,27 @@ class View:
 class ShortSide:
     """Detectron2's resizing."""
 
-    choices: Sequence[int]
+    choices: Sequence[int]  # a step draws one
     max_side: int
 
-    def __call__(self, size: tuple[int, int], rng: random.Random) -> View:
-        height, width = ResizeShortestEdge.get_output_shape(
-            size[1], size[0], rng.choice(self.choices), self.max_side
-        )
-        resized = (max(width, 1), max(height, 1))
+    def __call__(self, size: tuple[int, int], rng: random.Random, step: StepShapes) -> View:
+        resized = self._resized(*size, step)
         return View(size, resized, resized)
+
+    def canvas(self, view: View, step: StepShapes) -> tuple[int, int]:
+        """The least size that holds any of the step's pictures that are upright as this one is."""
+        width, height = view.original
+        span = step.portrait if width < height else step.landscape
+        extremes = (self._resized(np.clip(aspect, 1e-6, 1e6), 1, step) for aspect in span)
+        widths, heights = zip(view.size, *extremes, strict=True)
+        return max(widths), max(heights)
+
+    def _resized(self, width: float, height: float, step: StepShapes) -> tuple[int, int]:
+        short_side = self.choices[step.seed % len(self.choices)]
+        rows, columns = ResizeShortestEdge.get_output_shape(
+            height, width, short_side, self.max_side
+        )
+        return max(columns, 1), max(rows, 1)
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,10 @@ class ResizeCrop:
     side: int
     scales: Sequence[float]  # lowest, highest
 
-    def __call__(self, size: tuple[int, int], rng: random.Random) -> View:
+    def canvas(self, view: View, step: StepShapes) -> tuple[int, int]:
+        return self.side, self.side
+
+    def __call__(self, size: tuple[int, int], rng: random.Random, step: StepShapes) -> View:
         factor = rng.uniform(*self.scales) * self.side / max(size)
         width, height = (max(int(factor * length), 1) for length in size)
         kept = (min(width, self.side), min(height, self.side))

@@ -15,6 +15,7 @@ from PIL import Image
 from mmcdet.data.geometry import ResizeCrop, ShortSide, View
 from mmcdet.data.images import UnreadableImage, padded_size, read_image
 from mmcdet.data.records import Annotation, Dataset, Record
+from mmcdet.data.shapes import StepShapes
 from mmcdet.text.concepts import Mention
 
 Polygons = list[np.ndarray]  # each is x, y, x, y, ...
@@ -51,17 +52,24 @@ class SampleMaker:
     pad_multiple: int
     flip: bool = False
 
-    def __call__(self, dataset: Dataset, record: Record, seed: int = 0) -> Sample:
-        """Size, crop, flip and caption are drawn from `seed`."""
-        sample = self.of_picture(read_record_image(dataset, record), record, seed)
+    def __call__(
+        self, dataset: Dataset, record: Record, seed: int = 0, step: StepShapes | None = None
+    ) -> Sample:
+        """Crop, flip and caption are drawn from `seed`. A `step` sets the size and the canvas."""
+        sample = self.of_picture(read_record_image(dataset, record), record, seed, step)
         sample.file = picture_name(dataset, record)
         return sample
 
     def of_picture(
-        self, picture: Image.Image, record: Record | None = None, seed: int = 0
+        self,
+        picture: Image.Image,
+        record: Record | None = None,
+        seed: int = 0,
+        step: StepShapes | None = None,
     ) -> Sample:
         rng, record = random.Random(seed), record or Record(id=0, file="")
-        view = self.resize(picture.size, rng)
+        view = self.resize(picture.size, rng, step or StepShapes(seed))
+        canvas = self.resize.canvas(view, step) if step else view.size
         text = SampleText(seed, caption=record.get("captions", [""])[0])
         if "mentions" in record:
             text = caption_text(record, rng.randrange(len(record["captions"])), seed)
@@ -76,7 +84,7 @@ class SampleMaker:
         objects = list(itertools.compress(objects, visible.tolist()))
         return Sample(
             image=view.pixels(picture, self.channel_order),
-            padded_size=padded_size(view.size[::-1], self.pad_multiple),
+            padded_size=padded_size(canvas[::-1], self.pad_multiple),
             text=dataclasses.replace(text, box_names=tuple(box["name"] for box in objects)),
             boxes=boxes[visible],
             polygons=[_polygons(box, view) for box in objects],

@@ -19,6 +19,7 @@ from mmcdet.data.datasets import (
 from mmcdet.data.geometry import ResizeCrop, ShortSide
 from mmcdet.data.records import Dataset
 from mmcdet.data.samples import SampleMaker
+from mmcdet.data.shapes import ShapeGroups
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
 from mmcdet.errors import UserError
@@ -143,12 +144,15 @@ def make_source(cfg: CfgNode, name: str, datasets: Sequence[Dataset]) -> Source:
     batch, micro_batch = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
     if name == "captions":
         batch, micro_batch = solver.CAPTIONS_PER_BATCH, solver.CAPTIONS_PER_MICRO_BATCH
+    if not all(type(limit) in (int, float) and limit > 1 for limit in sizes.SHAPE_GROUPS):
+        raise UserError(f"INPUT.SHAPE_GROUPS takes ratios above 1, not {sizes.SHAPE_GROUPS}.")
     flip = sizes.RANDOM_FLIP == "horizontal"
     maker = SampleMaker(_training_resize(sizes, name), sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
     if name == "boxes" and threshold:
         repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)
-    return Source(name, datasets, maker, batch, micro_batch, repeats)
+    shapes = None if sizes.RESIZE_CROP.ENABLED else ShapeGroups.of(datasets, sizes.SHAPE_GROUPS)
+    return Source(name, datasets, maker, batch, micro_batch, repeats, shapes)
 
 
 def _training_resize(sizes: CfgNode, source: str) -> ShortSide | ResizeCrop:

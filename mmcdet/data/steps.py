@@ -1,6 +1,7 @@
 """Which samples a step holds: a function of (seed, step) alone. Ranks only divide it."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,9 +14,11 @@ import numpy as np
 import torch
 
 from mmcdet.compat import WORKERS
+from mmcdet.data.canvas import Canvas, on_canvases
 from mmcdet.data.images import UnreadableImage
 from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
+from mmcdet.data.shapes import ShapeGroups, StepShapes
 from mmcdet.seeds import derive_seed
 
 MAX_REPLACEMENT_TRIES = 20
@@ -31,6 +34,7 @@ class Source:
     batch_size: int  # over all ranks
     micro_batch_size: int = 0  # 0: a rank's whole share at once
     repeats: np.ndarray | None = None  # how often an epoch shows each image, on average
+    shapes: ShapeGroups | None = None  # without them, a step takes pictures of any shapes
 
     def __len__(self) -> int:
         return sum(len(dataset.records) for dataset in self.datasets)
@@ -57,30 +61,18 @@ class Share:
     seed: int  # the same on every rank
     batch_size: int
     micro_batch_size: int
-    samples: list[Sample]
+    canvases: list[Canvas]  # none holds more than a micro-batch
     unreadable: list[str]  # one message for each image that was replaced
     # With more ranks than samples, a spare rank runs one sample only to learn the outputs' shapes.
     is_stand_in: bool = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        """From a loader worker, each tensor travels as an open file, of which few are allowed."""
-        images = [sample.image.permute(1, 2, 0) for sample in self.samples]
-        samples = [
-            vars(s) | {"image": s.image.shape[1:], "boxes": s.boxes.numpy()} for s in self.samples
-        ]
-        pixels = torch.cat(
-            [torch.zeros(0, dtype=torch.uint8), *(image.flatten() for image in images)]
-        )
-        return vars(self) | {"samples": samples, "pixels": pixels}
+    @property
+    def samples(self) -> list[Sample]:
+        return sorted(itertools.chain(*self.canvases), key=lambda sample: sample.position)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        images = state.pop("pixels").split(
-            [3 * fields["image"].numel() for fields in state["samples"]]
-        )
-        for fields, image in zip(state["samples"], images, strict=False):
-            fields["image"] = image.view(*fields["image"], 3).permute(2, 0, 1)
-            fields["boxes"] = torch.from_numpy(fields["boxes"])
-        vars(self).update(state, samples=[Sample(**fields) for fields in state["samples"]])
+    def pin_memory(self) -> "Share":
+        """PyTorch's loader calls this."""
+        return dataclasses.replace(self, canvases=[canvas.pinned() for canvas in self.canvases])
 
 
 def loader(
@@ -104,12 +96,17 @@ def share_of(total: int, rank: int, world_size: int) -> range:
 
 
 @functools.lru_cache(maxsize=6)
-def _epoch_order(seed: int, source: Source) -> np.ndarray:
-    rng, indices = np.random.default_rng(seed), np.arange(source.epoch_size, dtype=np.int32)
+def _epoch_order(seed: int, source: Source, epoch: int) -> np.ndarray:
+    rng = np.random.default_rng(derive_seed(seed, source.name, "epoch", epoch))
+    indices = np.arange(source.epoch_size, dtype=np.int32)
     if source.repeats is not None:  # evenly spaced draws round each image's count up or down
         ends = source.repeats.cumsum()
         indices = ends.searchsorted((indices + rng.random()) * ends[-1] / len(indices))
-    return rng.permutation(indices)
+    order = rng.permutation(indices)
+    if source.shapes is not None:
+        first = -epoch * source.epoch_size % source.batch_size  # these end the last epoch's batch
+        order[first:] = source.shapes.arranged(order[first:], source.batch_size, rng)
+    return order
 
 
 class Steps(torch.utils.data.Dataset):
@@ -145,26 +142,34 @@ class Steps(torch.utils.data.Dataset):
 
     def share(self, source: Source, batch: int) -> Share:
         positions = share_of(source.batch_size, self.rank, self.world_size)
-        seed = derive_seed(self.seed, source.name, batch)
-        share = Share(
-            source.name, seed, source.batch_size, source.micro_batch_size, [], [], not positions
-        )
+        seed, indices = derive_seed(self.seed, source.name, batch), self._indices(source, batch)
+        step = source.shapes.of_step(indices, seed) if source.shapes else StepShapes(seed)
+        unreadable: list[str] = []
+        samples = []
         for position in positions or [0]:
-            epoch, offset = divmod(batch * source.batch_size + position, source.epoch_size)
-            order = _epoch_order(derive_seed(self.seed, source.name, "epoch", epoch), source)
-            self._add_sample(share, source, int(order[offset]), position)
-        return share
-
-    def _add_sample(self, share: Share, source: Source, index: int, position: int) -> None:
-        """The engine counts the replacements, and stops the run if there are too many."""
-        seed = derive_seed(share.seed, position)
-        for attempt in range(MAX_REPLACEMENT_TRIES):
-            try:
-                sample = source.make_sample(*source[index], seed)
-            except UnreadableImage as error:
-                share.unreadable.append(str(error))
-                index = derive_seed(seed, "replacement", attempt) % len(source)
-            else:
+            own_seed = derive_seed(seed, position)
+            if sample := _readable_sample(source, indices[position], own_seed, step, unreadable):
                 sample.position = position
-                share.samples.append(sample)
-                return
+                samples.append(sample)
+        canvases = [canvas for _, canvas in on_canvases(samples, most=source.micro_batch_size)]
+        sizes = source.batch_size, source.micro_batch_size
+        return Share(source.name, seed, *sizes, canvases, unreadable, not positions)
+
+    def _indices(self, source: Source, batch: int) -> list[int]:
+        """Of the whole batch's images."""
+        draws = range(batch * source.batch_size, (batch + 1) * source.batch_size)
+        places = (divmod(draw, source.epoch_size) for draw in draws)
+        return [int(_epoch_order(self.seed, source, epoch)[offset]) for epoch, offset in places]
+
+
+def _readable_sample(
+    source: Source, index: int, seed: int, step: StepShapes, unreadable: list[str]
+) -> Sample | None:
+    """The engine counts the replacements, and stops the run if there are too many."""
+    for attempt in range(MAX_REPLACEMENT_TRIES):
+        try:
+            return source.make_sample(*source[index], seed, step)
+        except UnreadableImage as error:
+            unreadable.append(str(error))
+            index = derive_seed(seed, "replacement", attempt) % len(source)
+    return None

@@ -55,7 +55,8 @@ def import_detic(source: Path, output: Path) -> str:
         )
 
     kind = "CenterNet2" if any(key.startswith(HEAD_PREFIX) for key in weights) else "C4"
-    cfg = stage_config(load_config(CONFIGS[kind], ["MODEL.WEIGHTS", ""]), "boxes")
+    as_detic = ["MODEL.WEIGHTS", "", "TEST.DTYPE", "float32"]  # its scores are of float32
+    cfg = stage_config(load_config(CONFIGS[kind], as_detic), "boxes")
     detector = build_detector(cfg, vectors.shape[1])
     try:
         converted = _converted(weights, kind)

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,14 @@ import torch.multiprocessing
 from mmcdet.errors import UserError
 
 # Ranks wait this long while one parses captions or scores. A dead peer is noticed at once all the
-# same, because its socket closes.
+# same, because its socket closes, and a frozen one when its heartbeat stops.
 PATIENCE = datetime.timedelta(hours=48)
+STEP_TIME = datetime.timedelta(hours=1)  # for tensors, which also a hung GPU fails to send
+HEARTBEAT, SILENCE = datetime.timedelta(seconds=30), datetime.timedelta(minutes=10)
 JOINING_TIME = datetime.timedelta(minutes=10)
+
+# Gloo groups for Python objects. Each thread that talks needs one of its own.
+_channels: dict[str, Any] = {}
 
 
 def rank() -> int:
@@ -69,6 +75,11 @@ def add_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def start_adding(tensor: torch.Tensor) -> Any:
+    """`add_over_ranks` in the background. The result has a `wait`."""
+    return dist.all_reduce(tensor, async_op=True)
+
+
 def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors if world_size() > 1 else ():
         packed = tensor.detach().contiguous()
@@ -76,12 +87,15 @@ def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
         tensor.detach().copy_(packed)
 
 
-def gather[T](value: T) -> list[T]:
-    """Every rank's value, on every rank. It travels over the CPU, so no GPU waits for it."""
+def gather[T](value: T, ahead: bool = False) -> list[T]:
+    """Every rank's value, on every rank. It travels over the CPU, so no GPU waits for it.
+
+    `ahead` is for the thread that prepares the next step.
+    """
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _channels["ahead" if ahead else "main"])
     return values
 
 
@@ -90,7 +104,7 @@ def gather_on_main[T](value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if is_main() else []
-    dist.gather_object(value, values or None, dst=0)
+    dist.gather_object(value, values or None, dst=0, group=_channels["main"])
     return values
 
 
@@ -132,20 +146,21 @@ def launch(
 
 
 def _wait_for(ranks: Any) -> None:
-    """SIGTERM is passed on. The ranks would die with this process, before they could save."""
+    """Signals to stop are passed on. The ranks would die with this process before saving."""
 
     def pass_on(*_: Any) -> None:
         for process in ranks.processes:
             process.terminate()
 
-    before = signal.signal(signal.SIGTERM, pass_on)
+    before = signal.signal(signal.SIGTERM, pass_on), signal.signal(signal.SIGINT, pass_on)
     try:
         while not ranks.join():
             pass
     except torch.multiprocessing.ProcessExitedException as error:
         raise UserError(f"The run has stopped: {error}.") from error
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, before[0])
+        signal.signal(signal.SIGINT, before[1])
 
 
 def _run_spawned(
@@ -168,9 +183,29 @@ def _run_spawned(
 def _run_rank(local: int, main: Callable[[], None], **meeting: Any) -> None:
     if local < torch.cuda.device_count():
         torch.cuda.set_device(local)
-    # With both backends, Python objects go over gloo and CUDA tensors over NCCL.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, timeout=PATIENCE, **meeting)
-    main()
-    wait_for_all()
+    dist.init_process_group(backend, timeout=STEP_TIME, **meeting)
+    for name, timeout in (("main", PATIENCE), ("ahead", STEP_TIME), ("heartbeat", SILENCE)):
+        _channels[name] = dist.new_group(timeout=timeout, backend="gloo")
+    is_ending = threading.Event()
+    heart = threading.Thread(target=_beat, args=[is_ending], daemon=True)
+    heart.start()
+    try:
+        main()
+        wait_for_all()
+    finally:
+        is_ending.set()
+    heart.join()
+    _channels.clear()
     dist.destroy_process_group()
+
+
+def _beat(is_ending: threading.Event) -> None:
+    """Ends the process if another rank falls silent, whatever the main thread is waiting for."""
+    while not is_ending.wait(HEARTBEAT.total_seconds()):
+        try:
+            dist.all_reduce(torch.zeros(1), group=_channels["heartbeat"])
+        except RuntimeError:
+            if not is_ending.wait(HEARTBEAT.total_seconds()):  # it may have a better message
+                print("error: another rank has died or is frozen. Use --resume.", file=sys.stderr)
+                os._exit(1)

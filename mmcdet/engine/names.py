@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mmcdet.data.steps import share_of
 from mmcdet.engine import distributed
+from mmcdet.engine.step import Backward, Precision
 from mmcdet.text.encoders import TextEncoder
 
 NAMES_IN_MEMORY = 1024  # beyond this many, activations are recomputed for the backward pass
@@ -17,8 +18,9 @@ NAMES_IN_MEMORY = 1024  # beyond this many, activations are recomputed for the b
 class NameEmbedder:
     """Gives leaf tensors, which collect the gradients of all micro-batches until `backward`."""
 
-    def __init__(self, encoder: TextEncoder) -> None:
+    def __init__(self, encoder: TextEncoder, precision: Precision) -> None:
         self.encoder = encoder
+        self.precision = precision
         self.trainable = any(weight.requires_grad for weight in encoder.parameters())
         self._pending: list[tuple[torch.Tensor, slice, torch.Tensor]] = []
 
@@ -29,24 +31,32 @@ class NameEmbedder:
         share = share_of(len(names), distributed.rank(), distributed.world_size())
         rows = slice(share.start, share.stop)
         if len(share) <= NAMES_IN_MEMORY:
-            own = self.encoder.encode_names(names[rows])
+            own = self._encode(names[rows])
         else:
             chunks = itertools.batched(names[rows], NAMES_IN_MEMORY)
-            encode = self.encoder.encode_names
-            own = torch.cat([checkpoint(encode, chunk, use_reentrant=False) for chunk in chunks])
+            own = torch.cat(
+                [checkpoint(self._encode, part, use_reentrant=False) for part in chunks]
+            )
         vectors = own.new_zeros(len(names), own.shape[1])
         vectors[rows] = own.detach()
         distributed.add_over_ranks(vectors).requires_grad_()
         self._pending.append((vectors, rows, own))
         return vectors
 
-    def backward(self) -> None:
+    def _encode(self, names: Sequence[str]) -> torch.Tensor:
+        with self.precision.autocast():
+            return self.encoder.encode_names(names)
+
+    def backward(self, run: Backward = torch.autograd.backward) -> None:
+        outputs, gradients = [], []
         for vectors, rows, own in self._pending:
             gradient = torch.zeros_like(vectors) if vectors.grad is None else vectors.grad
             distributed.add_over_ranks(gradient)
             if len(own):
-                own.backward(gradient[rows])
+                outputs.append(own)
+                gradients.append(gradient[rows])
         self._pending.clear()
+        run(outputs, gradients)
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import datetime
 import json
 import logging
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,13 +40,10 @@ class Progress:
             JSONWriter(str(folder / "metrics.json"), period),
             TensorboardXWriter(str(folder), period, purge_step=offset + step),
         ]
-        self._last_time = time.perf_counter()
 
     def record(self, steps_done: int, scalars: Mapping[str, float]) -> None:
-        now = time.perf_counter()
         self.storage.iter = self.offset + steps_done - 1
-        self.storage.put_scalars(**scalars, time=now - self._last_time)
-        self._last_time = now
+        self.storage.put_scalars(**scalars)
         if steps_done % self.period and steps_done < self.num_steps:
             return
         with self.storage:

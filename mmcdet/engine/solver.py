@@ -7,7 +7,8 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from mmcdet.engine import distributed
+from mmcdet import devices
+from mmcdet.engine.gradients import Gradients
 from mmcdet.engine.step import Precision
 from mmcdet.errors import UserError
 from mmcdet.modeling.method import Method
@@ -44,43 +45,48 @@ class Solver:
         )
         self._rates = [group["lr"] for group in groups]
 
-        # Gradients are views of one tensor, so summing, checking and clipping are one call each.
-        weights = [weight for group in groups for weight in group["params"]]
-        sizes = [weight.numel() for weight in weights]
-        self.gradients = torch.zeros(sum(sizes), device=device)
-        for weight, part in zip(weights, self.gradients.split(sizes), strict=True):
-            weight.grad = part.as_strided(weight.shape, weight.stride())
-            if settings.OPTIMIZER == "SGD":  # left uninitialised if float16 skips the first step
+        # Gradients are views of one tensor, so checking and clipping are one call each.
+        self.text_weights = [w for w in method.text_encoder.parameters() if w.requires_grad]
+        of_text = set(self.text_weights)
+        weights = [w for w in method.parameters() if w.requires_grad and w not in of_text]
+        self.gradients = Gradients(weights[::-1] + self.text_weights[::-1], device)
+        if settings.OPTIMIZER == "SGD":  # left uninitialised if the first step is skipped
+            for weight in weights + self.text_weights:
                 self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        self._has_diverged = torch.zeros((), dtype=torch.bool, device=device)
 
         dtype = _autocast_dtype(settings.AMP, device)
         self.scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-        self.precision = Precision(
-            lambda: torch.autocast(device.type, dtype, enabled=dtype is not None), self.scaler.scale
-        )
+        self.precision = Precision(lambda: devices.autocast(device, dtype), self.scaler.scale)
 
     def rate(self, step: int) -> float:
         return self.settings.BASE_LR * rate_factor(self.settings, step, self.num_steps)
 
-    def finish_gradients(self) -> float:
-        """Sum them over the ranks, undo the loss scale, and clip. Gives their norm before that."""
-        distributed.add_over_ranks(self.gradients)
+    def finish_gradients(self, loss: torch.Tensor) -> torch.Tensor:
+        """Sum them over the ranks, undo the loss scale, and clip. Gives their norm before that.
+
+        Once a step is not finite, the device skips it and all later ones, so the host need not look
+        at each. In float16, a gradient that overflows is ordinary, and only its step is skipped.
+        """
+        self.gradients.finish_sums()
         self.scaler.unscale_(self.optimizer)
-        norm = _norm(self.gradients)
+        values, norm = self.gradients.values, self.gradients.norm()
+        self._has_diverged |= ~(loss if self.scaler.is_enabled() else loss + norm).isfinite()
+        vars(self.optimizer)["found_inf"] = (self._has_diverged | ~norm.isfinite()).float()
         clip = self.settings.CLIP_GRADIENTS
         if clip.ENABLED and clip.CLIP_TYPE == "value":
-            self.gradients.clamp_(-clip.CLIP_VALUE, clip.CLIP_VALUE)
-        elif clip.ENABLED and norm > clip.CLIP_VALUE:
-            self.gradients.mul_(clip.CLIP_VALUE / norm)
+            values.clamp_(-clip.CLIP_VALUE, clip.CLIP_VALUE)
+        elif clip.ENABLED:
+            values.mul_((clip.CLIP_VALUE / norm).where(norm > clip.CLIP_VALUE, 1))
         return norm
 
     def update(self, step: int) -> None:
         factor = rate_factor(self.settings, step, self.num_steps)
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-        self.scaler.step(self.optimizer)
+        self.optimizer.step()  # a fused one does nothing where `found_inf` is set
         self.scaler.update()
-        self.gradients.zero_()
+        self.gradients.values.zero_()
 
     def _layout(self) -> list[Any]:
         groups = self.optimizer.param_groups
@@ -105,11 +111,6 @@ class Solver:
             self.scaler.load_state_dict(state["scaler"])
 
 
-def _norm(values: torch.Tensor) -> float:
-    """In pieces: on a CPU, `vector_norm` of a hundred million float32s is 1% too small."""
-    return torch.stack([part.dot(part) for part in values.split(2**20)]).sum().sqrt().item()
-
-
 def _parameter_groups(settings: CfgNode, method: Method) -> list[dict[str, Any]]:
     text_modules = set(method.text_encoder.modules())
     groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
@@ -128,10 +129,6 @@ def _parameter_groups(settings: CfgNode, method: Method) -> list[dict[str, Any]]
     ]
 
 
-def _autocast_dtype(amp: CfgNode, device: torch.device) -> torch.dtype | None:
-    if not amp.ENABLED or device.type != "cuda":
-        return None
-    if amp.DTYPE != "auto":
-        return getattr(torch, amp.DTYPE)
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bfloat16 else torch.float16
+def _autocast_dtype(amp: CfgNode, device: torch.device) -> torch.dtype:
+    is_on = amp.ENABLED and device.type == "cuda"
+    return devices.autocast_dtype(amp.DTYPE if is_on else "float32", device)

@@ -17,7 +17,9 @@ from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
+from mmcdet.engine.feed import STOP_SIGNALS
 from mmcdet.engine.progress import Progress
+from mmcdet.engine.scalars import Scalars
 from mmcdet.engine.trainer import Trainer, plan_steps
 from mmcdet.errors import UserError
 from mmcdet.modeling.method import method_class
@@ -126,32 +128,64 @@ def _train(trainer: Trainer, stage: Stage, title: str) -> None:
                 solver.LOG_PERIOD,
             )
             stack.callback(progress.close)
-        was_terminated = stack.enter_context(_catching_sigterm())
-        asked_at = time.perf_counter()
-        for shares in stack.enter_context(contextlib.closing(trainer.remaining_steps())):
+        caught = stack.enter_context(_catching_stop_signals())
+        unread: list[tuple[int, Scalars]] = []
+
+        def log() -> None:
+            """Raises if a step was not finite, so that it is never saved."""
+            for number, scalars in unread:
+                values = scalars.read()
+                if progress:
+                    progress.record(number, values)
+            unread.clear()
+
+        asked_at = ended_at = time.perf_counter()
+        for step in stack.enter_context(contextlib.closing(trainer.remaining_steps(caught))):
+            # Several ranks must stop at one step, so they go by what they have told each other.
+            if step.stop_signal if distributed.world_size() > 1 else caught():
+                break
             data_time = time.perf_counter() - asked_at
-            scalars = trainer.take_step(shares)
-            if progress:
-                progress.record(trainer.step, scalars | {"data_time": data_time})
-            if any(distributed.gather(was_terminated())):
-                trainer.save(stage.checkpoint)
-                distributed.wait_for_all()
-                raise UserError(f"Terminated, and saved after step {trainer.step}. Use --resume.")
-            if trainer.step % solver.CHECKPOINT_PERIOD == 0 and trainer.step < stage.num_steps:
+            scalars = trainer.take_step(step)
+            unread.append((trainer.step, scalars))
+            now = time.perf_counter()
+            scalars.on_host |= {"data_time": data_time, "time": now - ended_at}
+            ended_at = now
+            is_saved = trainer.step % solver.CHECKPOINT_PERIOD == 0
+            if is_saved or trainer.step % solver.LOG_PERIOD == 0:
+                log()
+            if is_saved and trainer.step < stage.num_steps:
                 trainer.save(stage.checkpoint)
             asked_at = time.perf_counter()
+        log()
         trainer.save(stage.checkpoint)
+        stop_signal = max(distributed.gather(caught()))  # the others wait here for the save
+    if stop_signal:
+        _stop(stop_signal, trainer.step)
     for source, messages in trainer.unreadable.items():
         if messages:
             logger.warning("%d unreadable images with %s were replaced.", len(messages), source)
-    distributed.wait_for_all()
+
+
+def _stop(stop_signal: int, step: int) -> None:
+    if stop_signal == signal.SIGTERM:
+        raise UserError(f"Terminated, and saved after step {step}. Use --resume.")
+    logger.warning("Interrupted, and saved after step %d. Use --resume.", step)
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
-def _catching_sigterm() -> Iterator[Callable[[], bool]]:
-    caught: list[int] = []
-    before = signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+def _catching_stop_signals() -> Iterator[Callable[[], int]]:
+    """Gives the highest signal so far, or 0. A second Ctrl-C stops at once, without saving."""
+    caught = [0]
+
+    def catch(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    before = {number: signal.signal(number, catch) for number in STOP_SIGNALS}
     try:
-        yield lambda: bool(caught)
+        yield lambda: max(caught)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

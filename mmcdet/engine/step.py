@@ -1,13 +1,12 @@
-"""One source's losses and gradients, the same however ranks and micro-batches divide the batch.
+"""One source's losses and gradients, the same however ranks and canvases divide the batch.
 
-1. Each micro-batch is encoded into sums and rows.
-2. Those are combined over micro-batches and ranks, and every rank forms the same losses from them.
-3. The losses' gradient with respect to each micro-batch's outputs is sent back through it.
+1. Each canvas is encoded into sums and rows.
+2. Those are combined over canvases and ranks, and every rank forms the same losses from them.
+3. The losses' gradient with respect to each canvas's outputs is sent back through it.
 
-A rank with several micro-batches runs 1 without gradients, and runs each again for 3.
+A rank with more samples than a micro-batch runs 1 without gradients, and runs each again for 3.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,11 +14,14 @@ from typing import Any
 
 import torch
 
-from mmcdet.data.samples import Sample
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.steps import Share
+from mmcdet.devices import send
 from mmcdet.engine import distributed
 from mmcdet.modeling.method import Batch, Losses, Objective, Partial
 from mmcdet.seeds import derive_seed
+
+Backward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]  # outputs, gradients
 
 
 @dataclass
@@ -34,62 +36,72 @@ def accumulate_gradients(
     batch: Batch,
     precision: Precision,
     num_sources: int,
+    last_backward: Backward = torch.autograd.backward,
 ) -> Losses:
     """Add this rank's part of the gradient, for one of the step's `num_sources`."""
     context = objective.prepare(batch)
-    chunks = list(itertools.batched(share.samples, share.micro_batch_size or len(share.samples)))
 
-    def encode(samples: Sequence[Sample]) -> Partial:
-        torch.manual_seed(derive_seed(share.seed, "dropout", samples[0].position))
+    def encode(canvas: Canvas) -> Partial:
+        torch.manual_seed(derive_seed(share.seed, "dropout", canvas[0].position))
         with precision.autocast():
-            return objective.encode(samples, context)
+            return objective.encode(canvas, context)
 
-    replay = len(chunks) > 1
+    replay = 0 < share.micro_batch_size < len(share.samples)
     with torch.set_grad_enabled(not replay and not share.is_stand_in):
-        partials = list(map(encode, chunks))
-    totals = _combine(partials, chunks, share)
-    losses = objective.losses(totals, context)
+        partials = list(map(encode, share.canvases))
+    totals = _zero_totals(partials[0], share.batch_size)
+    own = [] if share.is_stand_in else list(zip(share.canvases, partials, strict=True))
+    for canvas, partial in own:
+        totals.add(partial, canvas.positions)
+    losses = objective.losses(totals.over_ranks(), context)
     precision.scale_loss(losses.total(num_sources)).backward()
-    if not share.is_stand_in:
-        for samples, partial in zip(chunks, partials, strict=True):
-            _send_back(encode(samples) if replay else partial, _rows_of(samples), totals)
+    for canvas, partial in own:
+        backward = last_backward if canvas is share.canvases[-1] else torch.autograd.backward
+        backward(*totals.gradients(encode(canvas) if replay else partial, canvas.positions))
+    if not own:
+        last_backward([], [])
     return losses
 
 
-def _rows_of(samples: Sequence[Sample]) -> slice:
-    return slice(samples[0].position, samples[-1].position + 1)
+@dataclass
+class _Totals:
+    """The whole batch's sums and rows, in float32. One message carries them all."""
+
+    message: torch.Tensor
+    parts: dict[str, torch.Tensor]
+
+    @torch.no_grad()
+    def add(self, partial: Partial, positions: list[int]) -> None:
+        for name, value in partial.sums.items():
+            self.parts[name] += value
+        for name, value in partial.rows.items():
+            self.parts[name][send(positions, value.device)] = value.float()
+
+    def over_ranks(self) -> dict[str, torch.Tensor]:
+        """As leaves, which collect the losses' gradient."""
+        distributed.add_over_ranks(self.message)
+        self.parts = {name: part.detach().requires_grad_() for name, part in self.parts.items()}
+        return self.parts
+
+    def gradients(
+        self, partial: Partial, positions: list[int]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Those of a canvas's outputs that the losses depend on, and their gradients."""
+        outputs, gradients = [], []
+        for name, value in (partial.sums | partial.rows).items():
+            gradient = self.parts[name].grad
+            if gradient is not None and value.requires_grad:
+                outputs.append(value)
+                is_row = name in partial.rows
+                gradients.append(gradient[send(positions, value.device)] if is_row else gradient)
+        return outputs, gradients
 
 
-@torch.no_grad()
-def _combine(
-    partials: Sequence[Partial], chunks: Sequence[Sequence[Sample]], share: Share
-) -> dict[str, torch.Tensor]:
-    """The whole batch's sums and rows, as float32 leaves. One message carries them all."""
-    first = partials[0]
-    shapes = {name: value.shape for name, value in first.sums.items()} | {
-        name: torch.Size([share.batch_size, *value.shape[1:]]) for name, value in first.rows.items()
+def _zero_totals(like: Partial, batch_size: int) -> _Totals:
+    shapes = {name: value.shape for name, value in like.sums.items()} | {
+        name: torch.Size([batch_size, *value.shape[1:]]) for name, value in like.rows.items()
     }
     sizes = [shape.numel() for shape in shapes.values()]
-    device = next(iter((first.sums | first.rows).values())).device
-    message = torch.zeros(sum(sizes), device=device)
-    totals = {
-        name: part.view(shapes[name])
-        for name, part in zip(shapes, message.split(sizes), strict=True)
-    }
-    for samples, partial in () if share.is_stand_in else zip(chunks, partials, strict=True):
-        for name, value in partial.sums.items():
-            totals[name] += value
-        for name, value in partial.rows.items():
-            totals[name][_rows_of(samples)] = value
-    distributed.add_over_ranks(message)
-    return {name: total.detach().requires_grad_() for name, total in totals.items()}
-
-
-def _send_back(partial: Partial, rows: slice, totals: dict[str, torch.Tensor]) -> None:
-    outputs, gradients = [], []
-    for name, value in (partial.sums | partial.rows).items():
-        gradient = totals[name].grad
-        if gradient is not None and value.requires_grad:
-            outputs.append(value)
-            gradients.append(gradient[rows] if name in partial.rows else gradient)
-    torch.autograd.backward(outputs, gradients)
+    message = torch.zeros(sum(sizes), device=next(iter((like.sums | like.rows).values())).device)
+    parts = zip(shapes.items(), message.split(sizes), strict=True)
+    return _Totals(message, {name: part.view(shape) for (name, shape), part in parts})

@@ -1,10 +1,9 @@
 """One stage's model and solver, and taking a step with them."""
 
+import functools
 import logging
 import math
-import signal
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,18 @@ import torch
 from detectron2.config import CfgNode
 
 from mmcdet.config import with_overrides
-from mmcdet.data.ahead import read_ahead
-from mmcdet.data.samples import SampleText
 from mmcdet.data.sources import TrainingData
-from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps, loader
+from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
+from mmcdet.engine.feed import Step, feed
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.engine.names import NameEmbedder, NameVectors
+from mmcdet.engine.scalars import Scalars
 from mmcdet.engine.solver import Solver
-from mmcdet.engine.step import accumulate_gradients
+from mmcdet.engine.step import Backward, accumulate_gradients
 from mmcdet.errors import UserError
+from mmcdet.modeling.compiling import compile_parts
 from mmcdet.modeling.detector import build_detector
 from mmcdet.modeling.feature_cache import cache_features_on_disk
 from mmcdet.modeling.method import Batch, Method, build_method
@@ -30,22 +30,6 @@ from mmcdet.seeds import derive_seed
 from mmcdet.text.encoders import build_text_encoder
 
 logger = logging.getLogger(__name__)
-
-FILES_NAMED = 64
-WORKER_GRACE_SECONDS = 25
-
-
-class Diverged(UserError):
-    """A loss or gradient is not finite. The weights are still those of the step before."""
-
-
-@dataclass
-class _Announcement:
-    """What a rank tells the others of its share of a source."""
-
-    texts: list[SampleText]
-    files: list[str]
-    unreadable: list[str]
 
 
 def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
@@ -58,11 +42,6 @@ def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
         alternate=cfg.SOLVER.MIXING == "alternate",
     )
     return steps, math.ceil(cfg.SOLVER.EPOCHS * steps.per_epoch) or cfg.SOLVER.MAX_ITER
-
-
-def _outlive_sigterm(worker: int) -> None:
-    """A scheduler signals every process. A loader worker that died at once would abort the save."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(WORKER_GRACE_SECONDS))
 
 
 class Trainer:
@@ -86,7 +65,9 @@ class Trainer:
         if start and address and cfg.MODEL.KEEP_START:
             self.earlier = start.student
         self.solver = Solver(cfg.SOLVER, self.method, self.num_steps)
-        self.embedder = NameEmbedder(self.method.text_encoder)
+        self.embedder = NameEmbedder(self.method.text_encoder, self.solver.precision)
+        if cfg.SOLVER.COMPILE:
+            compile_parts(self.method)
         self.unreadable: dict[str, set[str]] = {source.name: set() for source in data.sources}
 
     def _build_method(
@@ -136,70 +117,44 @@ class Trainer:
                 *(state["data"], self.data.sizes),
             )
 
-    def remaining_steps(self) -> Generator[list[Share]]:
-        steps, workers = range(self.step, self.num_steps), self.cfg.DATALOADER.NUM_WORKERS
-        loaded = loader(self.steps, steps, workers, worker_init_fn=_outlive_sigterm)
-        # Even a finished batch takes milliseconds to receive, since the busy worker must answer.
-        yield from read_ahead(iter(loaded)) if workers else loaded
+    def remaining_steps(self, stop_signal: Callable[[], int] = int) -> Generator[Step]:
+        numbers, workers = range(self.step, self.num_steps), self.cfg.DATALOADER.NUM_WORKERS
+        return feed(self.steps, numbers, workers, self.method.detector.device, stop_signal)
 
-    def take_step(self, shares: Sequence[Share]) -> dict[str, float]:
-        scalars = self.compute_gradients(shares)
-        scalars["lr"] = self.solver.rate(self.step)
+    def take_step(self, step: Step) -> Scalars:
+        scalars = self.compute_gradients(step)
+        scalars.on_host["lr"] = self.solver.rate(self.step)
         self.solver.update(self.step)
         self.step += 1
         return scalars
 
-    def compute_gradients(self, shares: Sequence[Share]) -> dict[str, float]:
+    def compute_gradients(self, step: Step) -> Scalars:
         """Leaves the step's gradients on the weights, and gives its losses and diagnostics."""
-        scalars: dict[str, float] = {"total_loss": 0.0}
-        step_files = []
-        for share, (texts, files) in zip(shares, self._exchange(shares), strict=True):
-            objective, counts = self.method.objectives[share.source], self.data.image_counts
-            batch = Batch(share.seed, texts, self.embedder, counts)
+        scalars, totals = Scalars(f"Step {self.step + 1} of {self.cfg.STAGES[0]}"), []
+        solver, num_sources = self.solver, len(step.shares)
+        for share, whole in zip(step.shares, step.batches, strict=True):
+            self._count_unreadable(share, whole.unreadable, len(whole.texts))
+            # Only the last source's passes leave gradients that can be sent to the other ranks.
+            backward: Callable[..., None] = torch.autograd.backward
+            for_images: Backward = backward
+            if share is step.shares[-1]:
+                backward = solver.gradients.last_backward
+                for_images = functools.partial(backward, unfinished=solver.text_weights)
+            batch = Batch(share.seed, whole.texts, self.embedder, self.data.image_counts)
+            objective = self.method.objectives[share.source]
             losses = accumulate_gradients(
-                objective, share, batch, self.solver.precision, len(shares)
+                objective, share, batch, solver.precision, num_sources, for_images
             )
-            self.embedder.backward()
-            named = losses.terms | losses.diagnostics
-            values = [
-                value.detach().float() for value in [losses.total(len(shares)), *named.values()]
-            ]
-            total, *own = torch.stack(values).tolist()
-            scalars.update(zip(named, own, strict=True), total_loss=scalars["total_loss"] + total)
-            for name in losses.terms:
-                self._check_finite(name, scalars[name], files)
-            step_files += files
-        norm = self.solver.finish_gradients()
-        if math.isfinite(norm) or not self.solver.scaler.is_enabled():  # float16 skips such steps
-            self._check_finite("the gradient", norm, step_files)
-            scalars["gradient_norm"] = norm
+            self.embedder.backward(backward)
+            for name, value in (losses.terms | losses.diagnostics).items():
+                scalars.add(name, value, whole.files if name in losses.terms else ())
+            totals.append(losses.total(num_sources).detach())
+        total = torch.stack(totals).sum()
+        files = [file for whole in step.batches for file in whole.files]
+        scalars.add("total_loss", total, files)
+        norm = solver.finish_gradients(total)
+        scalars.add("gradient_norm", norm, () if solver.scaler.is_enabled() else files)
         return scalars
-
-    def _check_finite(self, name: str, value: float, files: Sequence[str]) -> None:
-        if not math.isfinite(value):
-            more = [f"and {len(files) - FILES_NAMED} more"] * (len(files) > FILES_NAMED)
-            raise Diverged(
-                f"Step {self.step + 1} of {self.cfg.STAGES[0]}: {name} is {value}, on these images:"
-                + "".join(f"\n  {file}" for file in [*files[:FILES_NAMED], *more])
-                + "\nThe last checkpoint is intact. Check their annotations, or lower "
-                "SOLVER.BASE_LR, and go on with --resume."
-            )
-
-    def _exchange(self, shares: Sequence[Share]) -> list[tuple[list[SampleText], list[str]]]:
-        """Each source's texts and files, over all ranks."""
-        own = []
-        for share in shares:
-            samples = [] if share.is_stand_in else share.samples
-            texts, files = [s.text for s in samples], [s.file for s in samples]
-            own.append(_Announcement(texts, files, share.unreadable))
-        batches = []
-        for share, parts in zip(shares, zip(*distributed.gather(own), strict=True), strict=True):
-            texts = [text for part in parts for text in part.texts]
-            self._count_unreadable(
-                share, [m for part in parts for m in part.unreadable], len(texts)
-            )
-            batches.append((texts, [file for part in parts for file in part.files]))
-        return batches
 
     def _count_unreadable(self, share: Share, messages: Sequence[str], num_read: int) -> None:
         known = self.unreadable[share.source]

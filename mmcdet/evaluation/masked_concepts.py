@@ -9,6 +9,7 @@ import torch
 from detectron2.config import CfgNode
 from torchvision.ops import box_iou
 
+from mmcdet.data.canvas import on_canvases
 from mmcdet.data.catalog import DataSpec
 from mmcdet.data.datasets import load_caption_boxes, load_captions
 from mmcdet.data.records import Annotation
@@ -17,6 +18,7 @@ from mmcdet.data.sources import held_out_caption_maker
 from mmcdet.engine import distributed
 from mmcdet.evaluation.inference import own_batches
 from mmcdet.modeling.mmcdet_method import MMCDet
+from mmcdet.modeling.regions import Regions
 from mmcdet.text.names import normalize_name
 
 IMAGES_PER_BATCH = 8  # fixed, because the control takes the next image of the same batch
@@ -38,7 +40,7 @@ def score_teacher(method: MMCDet, cfg: CfgNode, spec: DataSpec) -> dict[str, Any
         pairs = [(i, n) for i, record in enumerate(records) for n in range(len(record["captions"]))]
         captions = method.read_captions([caption_text(records[i], n, n) for i, n in pairs])
         images = torch.tensor([image for image, _ in pairs], device=method.detector.device)
-        regions = method.find_regions(samples)
+        regions = _regions(method, samples)
         answers = method.ask_teacher(regions[images], captions)
         control = method.ask_teacher(regions[(images + 1) % len(samples)], captions)
         counts.update(
@@ -75,6 +77,13 @@ def score_teacher(method: MMCDet, cfg: CfgNode, spec: DataSpec) -> dict[str, Any
             "vocabulary": len(method.concepts.names),
         },
     }
+
+
+def _regions(method: MMCDet, samples: Sequence[Sample]) -> Regions:
+    indices, canvases = zip(*on_canvases(samples), strict=True)
+    with method.detector.precision():
+        regions = Regions.join(list(map(method.find_regions, canvases)))
+    return regions[torch.from_numpy(np.concatenate(indices).argsort())]
 
 
 def _true_boxes(objects: Sequence[Annotation], concept: str, sample: Sample) -> torch.Tensor:

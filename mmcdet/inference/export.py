@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from detectron2.structures import ImageList
 from torch import nn
 
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
 from mmcdet.inference.detector import Detector, Question
-from mmcdet.modeling.selection import clip_boxes, top_indices
+from mmcdet.modeling.boxes import clip_boxes
+from mmcdet.modeling.detector import Images
+from mmcdet.modeling.selection import top_indices
 
 OPSET = 17
 OUTPUTS = ("boxes", "scores", "class_ids")
@@ -50,7 +51,16 @@ def _resized(image: torch.Tensor, short_side: int, max_side: int) -> torch.Tenso
     wanted = sides * (sides.new_tensor([short_side]) / sides.amin(0, keepdim=True))
     shrinking = (sides.new_tensor([max_side]) / wanted.amax(0, keepdim=True)).clamp(max=1)
     wanted = (wanted * shrinking + 0.5).long().clamp(min=1)
-    return _resample(_resample(image.int(), 1, wanted[1]), 0, wanted[0]).float().permute(2, 0, 1)
+    # Pillow shrinks the height first where it loses over twice as much as the width, and rounds
+    # after each pass. A pass to the size that an axis already has changes nothing.
+    lost = sides.long() - wanted
+    height = torch.where((lost[0] > 0) & (lost[0] > 2 * lost[1]), wanted[0], sides.long()[0])
+    pixels = _resample(_resample(image.int(), 0, height), 1, wanted[1])
+    return _resample(pixels, 0, wanted[0]).float().permute(2, 0, 1)
+
+
+def _limits(height: Any, width: Any) -> torch.Tensor:
+    return torch.stack([torch.as_tensor(side) for side in (width, height) * 2]).float()
 
 
 class _Graph(nn.Module):
@@ -80,12 +90,13 @@ class _Graph(nn.Module):
             padded = [(side + multiple - 1) // multiple * multiple for side in padded]
         pixels = (pixels - detector.pixel_mean) / detector.pixel_std
         pixels = F.pad(pixels, (0, padded[1] - width, 0, padded[0] - height))
-        (finder,) = detector.batch_finders(ImageList(pixels[None], [(height, width)]))
+        limits = _limits(height, width)[None, None]
+        (finder,) = detector.batch_finders(Images(pixels[None], limits, [(height, width)]))
         found = finder.find(question.vectors, detector.detections_per_image, with_masks=False)
 
         down, across = (torch.as_tensor(image.shape[i]) / s for i, s in enumerate([height, width]))
         boxes = found.pred_boxes.tensor * torch.stack([across, down, across, down])
-        boxes = clip_boxes(boxes, (image.shape[0], image.shape[1]))
+        boxes = clip_boxes(boxes, _limits(image.shape[0], image.shape[1]))
         is_shown = (found.scores >= question.threshold) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
         rows = is_shown.nonzero()[:, 0]
         return boxes[rows], found.scores[rows], question.class_ids[found.pred_classes[rows]]

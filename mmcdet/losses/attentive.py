@@ -4,6 +4,8 @@ Shapes: I images, T texts (text i belongs to image i), S concepts of a text, R r
 Masks are True where there is something, and False in the padding.
 """
 
+import math
+
 import torch
 
 from mmcdet.losses.grounding import masked_mean, masked_softmax, over_image_chunks
@@ -21,7 +23,7 @@ def attentive_mask(
     fit = similarity.masked_fill(~concept_mask[..., None], -torch.inf).amax(dim=2)
     fit.masked_fill_(~region_mask[:, None], -torch.inf)
     count = (keep * region_mask.sum(dim=1).double() - 1e-9).ceil().long().clamp(min=1)
-    best = fit.topk(int(count.max()), dim=2).values
+    best = fit.topk(max(math.ceil(keep * fit.shape[2]), 1), dim=2).values
     lowest_kept = best.take_along_dim(count[:, None, None] - 1, dim=2)
     return (fit >= lowest_kept) & region_mask[:, None]
 

@@ -1,11 +1,11 @@
 """From feature maps and boxes to one feature vector per box.
 
-Each head takes the maps and one (N, 4) tensor of xyxy boxes per image. It returns two matrices with
-a row per box: `class_width` features to name it, and `box_width` features to refine it.
+Each head takes the maps and xyxy boxes (images, N, 4). It returns two matrices with a row per box,
+image after image: `class_width` features to name it, and `box_width` features to refine it.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,20 +16,19 @@ from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
 from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import nn
 
+from mmcdet import devices
 from mmcdet.errors import UserError
-from mmcdet.modeling.layers import is_eager_cpu
 from mmcdet.modeling.pyramid_pooler import PyramidPooler
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.modeling.resnet import finish_block, folded, resnet_stage, run_block
-from mmcdet.modeling.roi_align import box_means, roi_pooler
-from mmcdet.modeling.selection import part_indices
+from mmcdet.modeling.roi_align import Pooler, box_means, image_indices, roi_pooler
 from mmcdet.modeling.timm_backbone import TimmStage, timm_stages
 
 Features = Mapping[str, torch.Tensor]
 
-# res5's maps of so many boxes stay under 32 MiB. Larger blocks are not reused by the allocator, and
-# the system has to zero fresh pages for each.
-BOXES_AT_ONCE = 80
+# On a CPU, res5's maps stay under 32 MiB. Larger blocks are not reused by the allocator, and the
+# system has to zero fresh pages for each.
+VALUES_AT_ONCE = 8_100_000
 
 
 class PoolingHead(nn.Module):
@@ -53,9 +52,7 @@ class PoolingHead(nn.Module):
             "resolution": cfg.MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION,
         }
 
-    def pooler(
-        self, features: torch.Tensor, boxes: list[torch.Tensor], step: int = 1
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
+    def pooler(self, features: torch.Tensor, boxes: torch.Tensor, step: int = 1) -> Pooler:
         return roi_pooler(features, boxes, self.stride, self.resolution, step)
 
 
@@ -78,43 +75,44 @@ class Res5Head(PoolingHead):
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return {"blocks": resnet_stage(cfg, level=5), **cls.pooling_config(cfg, input_shape)}
 
-    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def forward(self, features: Features, boxes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         res4 = features[self.in_feature]
         blocks: list[BottleneckBlock] = list(self.res5)
         first, *others = blocks
-        fold = functools.cache(folded)
-        entries = [fold(first.conv1), fold(first.shortcut)]
+        convs = folded(self.res5)
+        entries = [convs[first.conv1], convs[first.shortcut]]
         projections = [F.conv2d(res4, entry.weight) for entry in entries]
         steps = [entry.conv.stride[0] for entry in entries]
+        values_per_box = self.box_width * (self.resolution // 2) ** 2
         means = []
-        for own_maps, group in _in_groups(projections, boxes):
+        for own_maps, group in _in_groups(projections, boxes, VALUES_AT_ONCE // values_per_box):
             poolers = {step: self.pooler(own_maps[0], group, step) for step in set(steps)}
             # The bias comes after pooling, because samples outside the map count as zero.
             hidden, skip = (
                 poolers[step](maps) + entry.bias.to(maps.dtype)[:, None, None]
                 for entry, maps, step in zip(entries, own_maps, steps, strict=True)
             )
-            hidden = finish_block(first, hidden, skip, fold)
+            hidden = finish_block(first, hidden, skip, convs)
             for block in others:
-                hidden = run_block(block, hidden, fold)
+                hidden = run_block(block, hidden, convs)
             # Averaged so, its gradient is channels last too.
             means.append(hidden.permute(0, 2, 3, 1).mean(dim=(1, 2)))
-        return (torch.cat(means),) * 2
+        return (cat(means),) * 2
 
 
 def _in_groups(
-    maps: list[torch.Tensor], boxes: list[torch.Tensor]
-) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-    """On a CPU, `BOXES_AT_ONCE` boxes at a time, in order, with the maps of their images alone."""
-    if not is_eager_cpu(maps[0]) or sum(map(len, boxes)) <= BOXES_AT_ONCE:
-        yield maps, boxes
-        return
-    by_image = [batch.split(1) for batch in maps]
-    groups, owners = torch.cat(boxes).split(BOXES_AT_ONCE), part_indices(boxes).split(BOXES_AT_ONCE)
-    for group, own in zip(groups, owners, strict=True):
-        images, counts = own.unique_consecutive(return_counts=True)
-        own_maps = [cat([batch[image] for image in images]) for batch in by_image]
-        yield own_maps, list(group.split(counts.tolist()))
+    maps: list[torch.Tensor], boxes: torch.Tensor, most: int
+) -> list[tuple[list[torch.Tensor], torch.Tensor]]:
+    """On a CPU, up to `most` boxes at a time, in order, with the maps of their images alone."""
+    if torch.jit.is_tracing() or devices.needs_fixed_shapes(boxes) or not boxes.numel():
+        return [(maps, boxes)]
+    most = max(most, 1)
+    images = max(most // boxes.shape[1], 1)
+    return [
+        (own_maps, group)
+        for *own_maps, own in zip(*(batch.split(images) for batch in (*maps, boxes)), strict=True)
+        for group in own.tensor_split(math.ceil(boxes.shape[1] / most), dim=1)
+    ]
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -133,7 +131,7 @@ class TimmRes5Head(PoolingHead):
             raise UserError("TimmRes5Head needs MODEL.ROI_HEADS.IN_FEATURES [res4].")
         return {"stage": timm_stages(cfg)["res5"], **cls.pooling_config(cfg, input_shape)}
 
-    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def forward(self, features: Features, boxes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         res4 = features[self.in_feature]
         return (self.res5(self.pooler(res4, boxes)(res4)).mean(dim=(2, 3)),) * 2
 
@@ -177,7 +175,7 @@ class LightHead(PoolingHead):
             **pooling,
         }
 
-    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def forward(self, features: Features, boxes: torch.Tensor) -> tuple[torch.Tensor, ...]:
         fine = features[self.in_feature]
         layout = self.layout(self.pooler(fine, boxes)(fine).permute(0, 2, 3, 1).flatten(1))
         means = [box_means(features[name], boxes, s.stride) for name, s in self.averaged.items()]
@@ -209,6 +207,7 @@ class FullyConnectedHead(nn.Module):
         pooler = PyramidPooler.build(cfg, input_shape, head.POOLER_RESOLUTION)
         return {"pooler": pooler, "width": head.FC_DIM}
 
-    def forward(self, features: Features, boxes: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        pooled = self.pooler(features, boxes).permute(0, 2, 3, 1).flatten(1)
+    def forward(self, features: Features, boxes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        pooled = self.pooler(features, boxes.flatten(0, 1), image_indices(boxes))
+        pooled = pooled.permute(0, 2, 3, 1).flatten(1)
         return (self.fc2(self.fc1(pooled).relu_()).relu_(),) * 2

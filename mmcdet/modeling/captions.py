@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from mmcdet.data.samples import SampleText
+from mmcdet.devices import send
 from mmcdet.modeling.padding import padded_ids
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder, Tokens
@@ -61,10 +62,18 @@ class CaptionBatch:
         return cls(captions, *padded_ids(rows, vectors.device), vectors)
 
     def __getitem__(self, rows: list[int]) -> "CaptionBatch":
-        captions = [self.captions[row] for row in rows]
+        captions, own = [self.captions[row] for row in rows], send(rows, self.vocabulary.device)
         return CaptionBatch(
-            captions, self.concept_ids[rows], self.concept_mask[rows], self.vocabulary
+            captions, self.concept_ids[own], self.concept_mask[own], self.vocabulary
         )
+
+    @property
+    def places(self) -> tuple[torch.Tensor, ...]:
+        """The rows (M,) and columns (M,) of `concept_mask`'s True entries, from the host."""
+        pairs = [
+            (row, n) for row, own in enumerate(self.captions) for n in range(len(own.concepts))
+        ]
+        return send(pairs, self.vocabulary.device).unbind(dim=1)
 
     @property
     def concept_vectors(self) -> torch.Tensor:
@@ -72,11 +81,11 @@ class CaptionBatch:
         return self.vocabulary[self.concept_ids]
 
     def masked_copies(self, encoder: TextEncoder) -> tuple[Tokens, torch.Tensor]:
-        """Eq. 11, in the order of `concept_mask`'s True entries, with each mask's position (M,)."""
+        """Eq. 11, in the order of `places`, with each mask's position (M,)."""
         copies = [
             encoder.mask(caption.text, spans)
             for caption in self.captions
             for spans in caption.concepts.values()
         ]
         ids, positions = zip(*copies, strict=True)
-        return encoder.encode(ids), torch.tensor(positions, device=encoder.device)
+        return encoder.encode(ids), send(positions, encoder.device)

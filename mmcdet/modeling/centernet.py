@@ -1,6 +1,6 @@
 """CenterNet2's proposals: a class-agnostic heatmap of object centres, and a box from each cell.
 
-Shapes: B images, A cells over all levels, N true boxes. Boxes are xyxy pixels.
+Shapes: B images, A cells over all levels, G true boxes of an image. Boxes are xyxy pixels.
 """
 
 import math
@@ -14,10 +14,10 @@ from detectron2.layers import ShapeSpec
 from torch import nn
 
 from mmcdet.errors import UserError
+from mmcdet.modeling.boxes import areas, centres_of, has_area, in_bounded_memory, take
 from mmcdet.modeling.dense import by_cell, cell_centres, conv_tower, small_conv
-from mmcdet.modeling.detector import Target, added
 from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.selection import Proposals, best_after_nms, part_indices, top_indices
+from mmcdet.modeling.selection import Proposals, batch_after_nms, top_indices
 
 PRIOR = 0.01
 FIRST_DISTANCE = 8.0  # strides
@@ -42,6 +42,7 @@ class HeatmapProposals(nn.Module):
     size_ranges: torch.Tensor
     # Detic divides these by a count over all GPUs, also those that hold captions.
     unshared_losses = ("loss_centernet_loc", "loss_centernet_agn_pos", "loss_centernet_agn_neg")
+    compiled_methods = ("forward", "sums")
 
     @configurable
     def __init__(
@@ -91,7 +92,7 @@ class HeatmapProposals(nn.Module):
             cell_centres(level.shape[2:], stride, level.device)
             for level, stride in zip(maps, self.level_strides, strict=True)
         ]
-        levels = part_indices(centres)
+        levels = torch.cat([torch.full_like(c[:, 0], n).long() for n, c in enumerate(centres)])
         values = by_cell(maps)
         distances = (values[..., :4] * self.scales[levels, None]).relu()
         return HeatmapOutputs(
@@ -100,69 +101,72 @@ class HeatmapProposals(nn.Module):
 
     @torch.no_grad()
     def propose(
-        self,
-        outputs: HeatmapOutputs,
-        image_sizes: Sequence[tuple[int, int]],
-        count: int | None = None,
-    ) -> list[Proposals]:
+        self, outputs: HeatmapOutputs, limits: torch.Tensor, count: int | None = None
+    ) -> Proposals:
         """They are not clipped to the image."""
         best, first = [], 0
         for level in outputs.logits.split(outputs.level_sizes, dim=1):
             best.append(first + top_indices(level, self.pre_nms_topk[self.training]))
             first = first + level.shape[1]
-        proposals = []
-        for image, cells in enumerate(torch.cat(best, dim=1)):
-            cells = cells[outputs.logits[image, cells].sigmoid() > EPSILON]
-            pixels = outputs.distances[image, cells] * self.strides[outputs.levels[cells], None]
-            start = outputs.centres[cells] - pixels[:, :2]
-            end = torch.maximum(outputs.centres[cells] + pixels[:, 2:], start + LEAST_SIDE)
-            boxes, scores = (
-                torch.cat([start, end], dim=1),
-                outputs.logits[image, cells].sigmoid().sqrt(),
-            )
-            kept = best_after_nms(
-                boxes, scores, self.nms_threshold, count or self.post_nms_topk[self.training]
-            )
-            proposals.append(Proposals(boxes[kept], scores[kept]))
-        return proposals
+        cells = torch.cat(best, dim=1)
+        heat, centres = take(outputs.logits, cells).sigmoid(), outputs.centres[cells]
+        pixels = take(outputs.distances, cells) * self.strides[outputs.levels[cells], None]
+        start = centres - pixels[..., :2]
+        boxes = torch.cat([start, (centres + pixels[..., 2:]).maximum(start + LEAST_SIDE)], dim=2)
+        scores, count = heat.sqrt(), count or self.post_nms_topk[self.training]
+        kept = batch_after_nms(boxes, scores, heat > EPSILON, self.nms_threshold, count)
+        return Proposals.of(boxes, scores, *kept)
 
-    def sums(self, outputs: HeatmapOutputs, targets: Sequence[Target]) -> dict[str, torch.Tensor]:
-        return added(
-            [self._image_sums(outputs, i, target.boxes) for i, target in enumerate(targets)]
-        )
-
-    def _image_sums(
-        self, outputs: HeatmapOutputs, image: int, boxes: torch.Tensor
+    def sums(
+        self, outputs: HeatmapOutputs, truth: torch.Tensor, seeds: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        """Matrices without a stated shape are (A, N)."""
-        points, strides = outputs.centres[:, None], self.strides[outputs.levels, None, None]
-        middles, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
-        cells_away = ((points / strides).floor() - (middles / strides).floor()).abs().amax(dim=2)
-        low, high = self.size_ranges[outputs.levels].T[..., None]
-        half_diagonals = sides.norm(dim=1) / 2
-        suits_level = (low <= half_diagonals) & (half_diagonals <= high)
-        radii = (SQUARED_RADIUS_PER_AREA * sides.prod(dim=1)).clamp(min=LEAST_SQUARED_RADIUS)
-        spread = (points - middles).square().sum(dim=2) * (cells_away > 0) / radii
-        no_box = torch.full_like(points[..., 0], torch.inf)
-
-        heat = torch.cat([spread, no_box], dim=1).amin(dim=1).neg().exp()
-        heat = heat.where(heat >= EPSILON, 0)
-        p = outputs.logits[image].sigmoid().clamp(EPSILON, 1 - EPSILON)
-        peaks = ((cells_away == 0) & suits_level).sum(dim=1)  # (A,): boxes may share a peak
+        """truth (B, G, 4) is padded with zeros. Nothing is drawn at random."""
+        points, strides = outputs.centres, self.strides[outputs.levels]
+        heat, peaks, regresses, owners = in_bounded_memory(
+            lambda own: self._assign(own, points, strides, self.size_ranges[outputs.levels]),
+            truth.shape[1] * len(points),
+            truth,
+        )
+        p = outputs.logits.sigmoid().clamp(EPSILON, 1 - EPSILON)
         negatives = (1 - heat) ** 4 * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
-
-        margins = torch.cat([points - boxes[:, :2], boxes[:, 2:] - points], dim=2) / strides
-        may_regress = (cells_away <= 1) & suits_level & (margins.amin(dim=2) > 0)
-        least, owners = torch.cat([spread.where(may_regress, torch.inf), no_box], dim=1).min(dim=1)
-        cells = least.isfinite().nonzero()[:, 0]
-        giou = _giou(outputs.distances[image, cells], margins[cells, owners[cells]])
+        boxes = take(truth, owners)
+        margins = torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], dim=2)
+        giou = _giou(outputs.distances, (margins / strides[:, None]).where(regresses[..., None], 1))
         return {
             "centernet_agn_pos": -POSITIVE_WEIGHT * (peaks * (1 - p) ** 2 * p.log()).sum(),
             "centernet_agn_neg": -NEGATIVE_WEIGHT * negatives.sum(),
             "peaks": peaks.sum().float(),
-            "centernet_loc": (1 - giou).sum(),
-            "regressed": p.new_tensor(len(cells)),
+            "centernet_loc": ((1 - giou) * regresses).sum(),
+            "regressed": regresses.sum().float(),
         }
+
+    @staticmethod
+    def _assign(
+        truth: torch.Tensor, points: torch.Tensor, strides: torch.Tensor, size_ranges: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """Each cell's heat, the boxes that peak in it, whether it regresses one, and which. All are
+        (B, A), and matrices without a stated shape are (B, G, A)."""
+        exists, middles = has_area(truth)[..., None], centres_of(truth)[:, :, None]
+        boxes = truth[:, :, None]
+        steps, squares, is_inside = [], [], []
+        for axis, places in enumerate(points.unbind(dim=1)):
+            steps.append(
+                ((places / strides).floor() - (middles[..., axis] / strides).floor()).abs()
+            )
+            squares.append((places - middles[..., axis]).square())
+            is_inside.append((boxes[..., axis] < places) & (places < boxes[..., axis + 2]))
+        cells_away = torch.maximum(*steps)
+        half_diagonals = (boxes[..., 2:] - boxes[..., :2]).norm(dim=3) / 2
+        low, high = size_ranges.unbind(dim=1)
+        suits_level = (low <= half_diagonals) & (half_diagonals <= high) & exists
+        radii = (SQUARED_RADIUS_PER_AREA * areas(boxes)).clamp(min=LEAST_SQUARED_RADIUS)
+        spread = (squares[0] + squares[1]) * (cells_away > 0) / radii
+
+        heat = spread.where(exists, torch.inf).amin(dim=1).neg().exp()
+        peaks = ((cells_away == 0) & suits_level).sum(dim=1)
+        may_regress = (cells_away <= 1) & suits_level & is_inside[0] & is_inside[1]
+        least, owners = spread.where(may_regress, torch.inf).min(dim=1)
+        return heat.where(heat >= EPSILON, 0), peaks, least.isfinite(), owners
 
     def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         counts = {"loc": "regressed", "agn_pos": "peaks", "agn_neg": "peaks"}
@@ -173,10 +177,10 @@ class HeatmapProposals(nn.Module):
 
 
 def _giou(ours: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    """Of boxes as distances (N, 4) from one point. CenterNet2 adds a cell to the IoU's terms."""
+    """Of boxes as distances (..., 4) from one point. CenterNet2 adds a cell to the IoU's terms."""
 
     def area(distances: torch.Tensor) -> torch.Tensor:
-        return (distances[:, 0] + distances[:, 2]) * (distances[:, 1] + distances[:, 3])
+        return torch.mul(*(distances[..., :2] + distances[..., 2:]).unbind(dim=-1))
 
     shared, hull = area(torch.minimum(ours, wanted)), area(torch.maximum(ours, wanted))
     union = area(ours) + area(wanted) - shared

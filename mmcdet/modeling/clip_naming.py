@@ -82,9 +82,9 @@ class ClipNamer(nn.Module):
         """One image's maps and boxes (N, 4) -> (N, D) unit vectors"""
         maps, pool = features[FEATURE], self.pool
         if self.attend:
-            vectors = attention_pool(pool, roi_pooler(maps, [boxes], STRIDE, BINS)(maps))
+            vectors = attention_pool(pool, roi_pooler(maps, boxes[None], STRIDE, BINS)(maps))
         else:
-            vectors = pool.proj(pool.v(box_means(maps, [boxes], STRIDE)))
+            vectors = pool.proj(pool.v(box_means(maps, boxes[None], STRIDE)))
         return F.normalize(vectors.float())
 
     def blend(

@@ -1,23 +1,27 @@
 """What every detector shares: batching, the vocabulary, and Detectron2's calling convention.
 
-Shapes: K classes, D text width. Boxes are xyxy pixels.
+Shapes: B images, G true boxes of each, K classes, D text width. Boxes are xyxy pixels.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postprocess
-from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from mmcdet.data.images import padded_size
-from mmcdet.data.samples import Polygons, Sample, SampleText
+from mmcdet import devices
+from mmcdet.data.canvas import Canvas, on_canvases
+from mmcdet.data.samples import Sample, SampleText
 from mmcdet.modeling.layers import replace_layers
+from mmcdet.modeling.outlines import Outlines
 from mmcdet.modeling.registries import registered
 
 
@@ -65,12 +69,19 @@ def detections(
 
 
 @dataclass
-class Target:
-    boxes: torch.Tensor  # (N, 4)
-    labels: torch.Tensor  # (N,) indices into the class vectors
-    rng: torch.Generator  # the sample's own, on the CPU, for anchor and RoI sampling
-    polygons: Sequence[Polygons] = ()  # per box, if the data has outlines
-    counted_classes: torch.Tensor | None = None  # (K,) 1 for the classes in its loss; None: all
+class Images:
+    tensor: torch.Tensor  # (B, 3, H, W) normalised, and zero in the padding
+    limits: torch.Tensor  # (B, 1, 4) each picture's width, height, width, height
+    image_sizes: list[tuple[int, int]]  # the same on the host: height, width
+
+
+@dataclass
+class Targets:
+    boxes: torch.Tensor  # (B, G, 4), padded with zeros
+    labels: torch.Tensor  # (B, G) indices into the class vectors
+    seeds: torch.Tensor  # (B,) for anchor and RoI sampling
+    outlines: Outlines
+    counted_classes: torch.Tensor | None = None  # (B, K) 1 for the classes in its loss; None: all
 
 
 class OpenVocabularyDetector(nn.Module, ABC):
@@ -79,6 +90,7 @@ class OpenVocabularyDetector(nn.Module, ABC):
     class_vectors: torch.Tensor  # (K, D) unit vectors
     reference_names: Sequence[str] = ()  # any that it scores the classes against
     unshared_losses: Sequence[str] = ()  # keep their weight when a step has other sources too
+    compiled_methods: Sequence[str] = ("features",)  # see mmcdet/modeling/compiling.py
 
     def __init__(
         self,
@@ -86,10 +98,12 @@ class OpenVocabularyDetector(nn.Module, ABC):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         detections_per_image: int,
+        test_dtype: str = "float32",
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.detections_per_image = detections_per_image
+        self.test_dtype = test_dtype
         self.class_names: list[str] = []
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).float()[:, None, None], False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).float()[:, None, None], False)
@@ -101,15 +115,16 @@ class OpenVocabularyDetector(nn.Module, ABC):
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "test_dtype": cfg.TEST.DTYPE,
         }
 
     @abstractmethod
-    def batch_finders(self, images: ImageList) -> list[Finder]:
+    def batch_finders(self, images: Images) -> list[Finder]:
         """One for each image."""
 
     @abstractmethod
-    def _box_sums(
-        self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
+    def box_sums(
+        self, images: Images, targets: Targets, class_vectors: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         """Numerators and denominators of the detection losses, added over the images."""
 
@@ -135,45 +150,42 @@ class OpenVocabularyDetector(nn.Module, ABC):
         """The classes with boxes, which are also the vocabulary until another is set."""
         self.set_vocabulary(names, embed(names))
 
-    def batches(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], ImageList]]:
-        """Normalised images of one padded size at a time, with their indices in `samples`."""
-        groups = defaultdict(list)
-        for index, sample in enumerate(samples):
-            size = padded_size(sample.padded_size, self.size_divisibility)
-            groups[size].append(index)
-        for size, indices in groups.items():
-            pixels = torch.zeros(len(indices), *size, 3, device=self.device).permute(0, 3, 1, 2)
-            sizes = [(samples[i].image.shape[1], samples[i].image.shape[2]) for i in indices]
-            for canvas, index, (height, width) in zip(pixels, indices, sizes, strict=True):
-                image = samples[index].image.to(self.device, non_blocking=True)
-                canvas[:, :height, :width] = (image - self.pixel_mean) / self.pixel_std
-            yield indices, ImageList(pixels, sizes)
+    def features(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
+        return self.backbone(pixels)
 
-    def targets(self, samples: Sequence[Sample], labels: Sequence[torch.Tensor]) -> list[Target]:
-        return [
-            Target(
-                sample.boxes.to(self.device),
-                sample_labels.to(self.device),
-                torch.Generator().manual_seed(sample.text.seed),
-                sample.polygons,
-            )
-            for sample, sample_labels in zip(samples, labels, strict=True)
-        ]
+    def precision(self) -> AbstractContextManager[Any]:
+        """Of prediction. A `Finder` enters it too, where it runs more of the network."""
+        name = "float32" if torch.jit.is_tracing() else self.test_dtype
+        return devices.autocast(self.device, devices.autocast_dtype(name, self.device))
 
-    def box_sums(
-        self, samples: Sequence[Sample], targets: Sequence[Target], class_vectors: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        return added(
-            [
-                self._box_sums(images, [targets[i] for i in indices], class_vectors)
-                for indices, images in self.batches(samples)
-            ]
+    def images(self, canvas: Canvas) -> Images:
+        sizes = [(sample.image.shape[1], sample.image.shape[2]) for sample in canvas]
+        limits = devices.send([[[w, h, w, h]] for h, w in sizes], self.device, torch.float32)
+        pixels = devices.send(canvas.pixels, self.device)
+        rows, columns = (torch.arange(side, device=self.device) for side in pixels.shape[1:3])
+        is_padding = (rows[:, None] >= limits[..., 1:2]) | (columns >= limits[..., :1])
+        pixels = (pixels.permute(0, 3, 1, 2) - self.pixel_mean).div_(self.pixel_std)
+        pixels.masked_fill_(is_padding[:, None], 0)
+        below, beside = (-side % self.size_divisibility for side in pixels.shape[2:])
+        if below or beside:
+            pixels = F.pad(pixels, (0, beside, 0, below))
+        return Images(pixels, limits, sizes)
+
+    def targets(self, canvas: Canvas, labels: Sequence[Sequence[int]]) -> Targets:
+        """`labels` has one for each box of each sample."""
+        rows = [[*own, *[0] * (canvas.boxes.shape[1] - len(own))] for own in labels]
+        seeds = [sample.text.seed for sample in canvas]
+        boxes, ids, keys, edges, counts = (
+            devices.send(values, self.device)
+            for values in (canvas.boxes, rows, seeds, canvas.edges, canvas.edge_counts)
         )
+        return Targets(boxes, ids, keys, Outlines(edges, counts))
 
     def finders(self, samples: Sequence[Sample]) -> list[Finder]:
         by_index: dict[int, Finder] = {}
-        for indices, images in self.batches(samples):
-            by_index.update(zip(indices, self.batch_finders(images), strict=True))
+        with self.precision():
+            for indices, canvas in on_canvases(samples, self.size_divisibility):
+                by_index.update(zip(indices, self.batch_finders(self.images(canvas)), strict=True))
         return [by_index[index] for index in range(len(samples))]
 
     @torch.no_grad()
@@ -197,12 +209,11 @@ class OpenVocabularyDetector(nn.Module, ABC):
         if not self.training:
             return self.inference(batched_inputs)
         samples = [_as_sample(entry, training=True) for entry in batched_inputs]
-        targets = self.targets(samples, [entry["instances"].gt_classes for entry in batched_inputs])
-        return self.box_losses(self.box_sums(samples, targets, self.class_vectors))
-
-
-def added(parts: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        height, width = map(max, zip(*(sample.padded_size for sample in samples), strict=True))
+        canvas = Canvas.of([dataclasses.replace(s, padded_size=(height, width)) for s in samples])
+        labels = [entry["instances"].gt_classes.tolist() for entry in batched_inputs]
+        sums = self.box_sums(self.images(canvas), self.targets(canvas, labels), self.class_vectors)
+        return self.box_losses(sums)
 
 
 def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:

@@ -1,26 +1,29 @@
 """Mask R-CNN's head, with one mask for all classes.
 
-Shapes: N boxes, M cells a side. Boxes are xyxy pixels.
+Shapes: B images, S sampled boxes of each, N boxes that get a mask, M cells a side.
+Boxes are xyxy pixels.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
-from detectron2.structures.masks import rasterize_polygons_within_box
 from torch import nn
 
 from mmcdet.modeling.box_heads import Features
-from mmcdet.modeling.detector import Target
+from mmcdet.modeling.boxes import best_matches, take
+from mmcdet.modeling.detector import Targets
 from mmcdet.modeling.pyramid_pooler import PyramidPooler
+
+BOX_MULTIPLE = 64  # on a GPU, where each new shape needs new plans for the convolutions
 
 
 class MaskHead(nn.Module):
+    compiled_methods = ("forward",)
+
     @configurable
     def __init__(self, *, pooler: PyramidPooler, conv_dims: list[int]) -> None:
         super().__init__()
@@ -36,31 +39,27 @@ class MaskHead(nn.Module):
             "conv_dims": [head.CONV_DIM] * (head.NUM_CONV + 1),
         }
 
-    def forward(self, features: Features, boxes: list[torch.Tensor]) -> torch.Tensor:
-        """(N, 1, M, M) logits"""
-        return self.network.layers(self.pooler(features, boxes)).float()
+    def forward(
+        self, features: Features, boxes: torch.Tensor, images: torch.Tensor
+    ) -> torch.Tensor:
+        """Boxes (N, 4), and their images (N,) -> logits (N, 1, M, M)"""
+        return self.network.layers(self.pooler(features, boxes, images)).float()
 
     def sums(
-        self,
-        features: Features,
-        boxes: Sequence[torch.Tensor],
-        matches: Sequence[torch.Tensor],
-        targets: Sequence[Target],
+        self, features: Features, boxes: torch.Tensor, is_positive: torch.Tensor, targets: Targets
     ) -> dict[str, torch.Tensor]:
-        """Over the boxes whose match has an outline."""
-        side, chosen = 2 * self.pooler.resolution, []
-        wanted = [torch.zeros(0, side, side, dtype=torch.bool)]
-        for image_boxes, image_matches, target in zip(boxes, matches, targets, strict=True):
-            outlines = [
-                (row, target.polygons[match])
-                for row, match in enumerate(image_matches.tolist())
-                if 0 <= match < len(target.polygons) and target.polygons[match]
-            ]
-            chosen.append(image_boxes[[row for row, _ in outlines]])
-            for box, (_, polygons) in zip(np.asarray(chosen[-1].cpu()), outlines, strict=True):
-                wanted.append(rasterize_polygons_within_box(polygons, box, side)[None])
-        logits = self(features, chosen)[:, 0]
-        loss = F.binary_cross_entropy_with_logits(
-            logits, torch.cat(wanted).to(logits), reduction="sum"
-        )
-        return {"mask": loss, "mask_cells": loss.new_tensor(logits.numel())}
+        """Over the positives among boxes (B, S, 4) whose true box has an outline.
+
+        They are few and the head is costly, so it pays to wait for their number.
+        """
+        _, owners = best_matches(targets.boxes, boxes)
+        edges = (take(targets.outlines.counts, owners) * is_positive).flatten()
+        count, num_pairs = torch.stack([edges.count_nonzero(), edges.sum()]).tolist()
+        length = count + (BOX_MULTIPLE - count % BOX_MULTIPLE) * (not boxes.is_cpu)
+        rows = (edges > 0).byte().argsort(descending=True, stable=True)[:length]
+        chosen, images = boxes.flatten(0, 1)[rows], rows // boxes.shape[1]
+        logits = self(features, chosen, images)[:count, 0]
+        owners = owners.flatten()[rows] + images * targets.boxes.shape[1]
+        wanted = targets.outlines.within(chosen[:count], owners[:count], num_pairs, logits.shape[1])
+        loss = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="sum")
+        return {"mask": loss, "mask_cells": loss.new_full((), logits.numel())}

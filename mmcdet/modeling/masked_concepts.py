@@ -44,13 +44,14 @@ def ask_teacher(
         *exists.shape, len(teacher.attention_layers), preserved.shape[2]
     )
     predicted = torch.zeros_like(captions.concept_ids)
-    if any(caption.concepts for caption in captions.captions):
-        places = exists.nonzero(as_tuple=True)
+    if most_concepts := max(len(caption.concepts) for caption in captions.captions):
+        places = captions.places
         logits, attention[places] = teacher(
             *captions.masked_copies(encoder),
             places[0],
             regions,
             preserved.any(dim=1),
+            most_concepts * regions_per_concept,
             captions.vocabulary,
         )
         targets = captions.concept_ids[places]

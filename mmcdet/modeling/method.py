@@ -15,6 +15,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
 from torch import nn
 
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample, SampleText
 from mmcdet.errors import UserError
 from mmcdet.modeling.detector import OpenVocabularyDetector
@@ -67,8 +68,8 @@ class Objective[Context](ABC):
         """
 
     @abstractmethod
-    def encode(self, samples: Sequence[Sample], context: Context) -> Partial:
-        """Run one micro-batch. It may be called twice, with the same random state."""
+    def encode(self, canvas: Canvas, context: Context) -> Partial:
+        """Run a micro-batch of one padded size. It may be run twice, in the same random state."""
 
     @abstractmethod
     def losses(self, totals: Mapping[str, torch.Tensor], context: Context) -> Losses:

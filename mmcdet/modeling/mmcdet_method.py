@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from detectron2.config import CfgNode
 
+from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample, SampleText
 from mmcdet.errors import UserError
 from mmcdet.modeling.captions import CaptionBatch, read_caption
@@ -81,8 +82,8 @@ class MMCDet(Method):
     def has_teacher(self) -> bool:
         return "teacher" in self.extras
 
-    def find_regions(self, samples: Sequence[Sample]) -> Regions:
-        return self.detector.regions(samples, self.num_regions)
+    def find_regions(self, canvas: Canvas) -> Regions:
+        return self.detector.regions(canvas, self.num_regions)
 
     def ask_teacher(self, regions: Regions, captions: CaptionBatch) -> Answers:
         teacher = self.extras["teacher"]
@@ -99,7 +100,8 @@ class MMCDet(Method):
         """The paper's Fig. 5."""
         if not self.has_teacher:
             return None
-        regions, captions = self.find_regions([sample]), self.read_captions([sample.text])
+        regions = self.find_regions(Canvas.of([sample]))
+        captions = self.read_captions([sample.text])
         (caption,) = captions.captions
         if not caption.concepts:
             return None

@@ -3,13 +3,15 @@
 Shapes: B captions of the step, W words, C concepts, V sampled concepts, D text width.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mmcdet.data.samples import Sample
+from mmcdet.data.canvas import Canvas
+from mmcdet.devices import send
 from mmcdet.losses.distillation import attention_scores, distillation_loss
 from mmcdet.losses.divergence import divergence_loss
 from mmcdet.losses.grounding import grounding_loss, image_loss, masked_mean, word_scores
@@ -27,7 +29,7 @@ from mmcdet.text.encoders import TextEncoder
 @dataclass
 class BoxContext:
     labels: list[list[int]]  # per image
-    counted_classes: torch.Tensor | None  # (images, classes)
+    counted_classes: np.ndarray | None  # (images, classes)
 
 
 @dataclass
@@ -43,19 +45,18 @@ class BoxObjective(Objective[BoxContext]):
         labels = [[label_of[name] for name in text.box_names] for text in batch.texts]
         counted = None
         if self.federated_classes:
-            counts = torch.tensor([batch.image_counts[name] for name in names])
+            counts = np.array([batch.image_counts[name] for name in names])
             counted = draw_counted_classes(
                 labels, counts, self.federated_classes, self.federated_group, batch.seed
-            ).to(self.detector.device)
+            )
         return BoxContext(labels, counted)
 
-    def encode(self, samples: Sequence[Sample], context: BoxContext) -> Partial:
-        labels = [torch.tensor(context.labels[sample.position]).long() for sample in samples]
-        targets = self.detector.targets(samples, labels)
+    def encode(self, canvas: Canvas, context: BoxContext) -> Partial:
+        detector, positions = self.detector, canvas.positions
+        targets = detector.targets(canvas, [context.labels[position] for position in positions])
         if context.counted_classes is not None:
-            for sample, target in zip(samples, targets, strict=True):
-                target.counted_classes = context.counted_classes[sample.position]
-        return Partial(sums=self.detector.box_sums(samples, targets, self.detector.class_vectors))
+            targets.counted_classes = send(context.counted_classes[positions], detector.device)
+        return Partial(detector.box_sums(detector.images(canvas), targets, detector.class_vectors))
 
     def losses(self, totals: Mapping[str, torch.Tensor], context: BoxContext) -> Losses:
         terms = {
@@ -74,7 +75,7 @@ class CaptionContext:
 
 @dataclass(kw_only=True)
 class CaptionObjective(Objective[CaptionContext]):
-    find_regions: Callable[[Sequence[Sample]], Regions]
+    find_regions: Callable[[Canvas], Regions]
     ask_teacher: Callable[[Regions, CaptionBatch], Answers] | None
     text_encoder: TextEncoder
     concepts: ConceptVocabulary
@@ -104,15 +105,16 @@ class CaptionObjective(Objective[CaptionContext]):
 
     def _sample_concepts(self, captions: CaptionBatch, seed: int) -> torch.Tensor:
         """The step's own concepts, and random others up to `max_image_concepts`."""
-        present = captions.concept_ids[captions.concept_mask].unique()
-        rng = torch.Generator().manual_seed(seed)
-        priority = torch.randperm(len(captions.vocabulary), generator=rng).to(present.device)
+        index = self.concepts.index
+        present = list({index[name] for caption in captions.captions for name in caption.concepts})
+        priority = np.random.default_rng(seed).permutation(len(index))
         priority[present] = -1
-        return priority.argsort()[: max(self.max_image_concepts, len(present))].sort().values
+        chosen = priority.argsort()[: max(self.max_image_concepts, len(present))]
+        return send(np.sort(chosen), captions.vocabulary.device)
 
-    def encode(self, samples: Sequence[Sample], context: CaptionContext) -> Partial:
-        regions = self.find_regions(samples)
-        own = context.captions[[sample.position for sample in samples]]
+    def encode(self, canvas: Canvas, context: CaptionContext) -> Partial:
+        regions = self.find_regions(canvas)
+        own = context.captions[canvas.positions]
         answers = self.ask_teacher(regions, own) if self.ask_teacher else None
         with full_precision(regions.vectors):
             partial = self._student_terms(regions, own, context)

@@ -1,6 +1,5 @@
 """RoIAlign on a feature pyramid: each box is pooled from the level that suits its size."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,9 +7,10 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 
+from mmcdet import devices
+from mmcdet.modeling.boxes import areas
 from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.roi_align import RoIPooler
-from mmcdet.modeling.selection import part_indices
+from mmcdet.modeling.roi_align import cell_table, sparse_pooler, stock_roi_align
 
 CELLS_PER_SIDE = 14  # a box goes to the coarsest level on which its side spans this many cells
 
@@ -31,19 +31,26 @@ class PyramidPooler:
         return cls(strides, shapes[0].channels, resolution)
 
     def __call__(
-        self, features: Mapping[str, torch.Tensor], boxes: list[torch.Tensor]
+        self, features: Mapping[str, torch.Tensor], boxes: torch.Tensor, images: torch.Tensor
     ) -> torch.Tensor:
-        """One (N, 4) tensor of xyxy pixels per image -> (boxes, channels, side, side)"""
-        joined = torch.cat(boxes)
-        sides = (joined[:, 2:] - joined[:, :2]).prod(dim=1).sqrt()
-        limits = sides.new_tensor([CELLS_PER_SIDE * stride for stride in self.strides.values()][1:])
-        levels = torch.bucketize(sides, limits, right=True)
-        # Sorted and counted at once: a GPU would otherwise be waited for at each image and level.
-        groups, order = (levels * len(boxes) + part_indices(boxes)).sort(stable=True)
-        counts = groups.bincount(minlength=len(self.strides) * len(boxes)).tolist()
-        by_level = itertools.batched(joined[order].split(counts), len(boxes))
-        pooled = []
-        for (name, stride), own in zip(self.strides.items(), by_level, strict=True):
-            pooler = RoIPooler.build(features[name], list(own), stride, self.resolution)
-            pooled.append(pooler(features[name]).permute(0, 2, 3, 1))
-        return torch.cat(pooled).index_select(0, order.argsort()).permute(0, 3, 1, 2)
+        """Boxes (M, 4) in xyxy pixels, and their images (M,) -> (M, channels, side, side)"""
+        maps, strides = [features[name] for name in self.strides], list(self.strides.values())
+        sides, levels = areas(boxes).sqrt(), torch.zeros_like(images)
+        for stride in strides[1:]:
+            levels = levels + (sides >= CELLS_PER_SIDE * stride)
+        if devices.needs_fixed_shapes(boxes):
+            # Every level gets every box. Another level's is made empty, so it takes no samples.
+            first, *others = (
+                stock_roi_align(own, boxes * (levels == n)[:, None], images, s, self.resolution)
+                for n, (own, s) in enumerate(zip(maps, strides, strict=True))
+            )
+            return sum(others, first).to(maps[0].dtype, memory_format=torch.channels_last)
+        table = torch.cat([cell_table(level) for level in maps], dim=1)  # (B, cells, channels)
+        layouts, start = [], 0
+        for level, stride in zip(maps, strides, strict=True):
+            layouts.append((start, stride, *level.shape[2:]))
+            start += level.shape[2:].numel()
+        own = torch.tensor(layouts)[levels]
+        own[:, 0] += images * table.shape[1]
+        pool = sparse_pooler(boxes, own, table.shape[:2].numel(), self.resolution)
+        return pool(table.flatten(0, 1))

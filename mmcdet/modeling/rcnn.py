@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import ImageList
 
-from mmcdet.data.samples import Sample
+from mmcdet.data.canvas import Canvas
+from mmcdet.modeling.boxes import has_area
 from mmcdet.modeling.centernet import HeatmapProposals
 from mmcdet.modeling.clip_naming import EVERYDAY_NAMES
-from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, Target
+from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets
+from mmcdet.modeling.region_finder import region_finders
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import build_backbone
 from mmcdet.modeling.roi_heads import TextROIHeads
@@ -59,52 +60,40 @@ class TextRCNN(OpenVocabularyDetector):
         if self.roi_heads.namer:
             self.roi_heads.namer.set_references(self.class_vectors, embed(self.reference_names))
 
-    def _box_sums(
-        self, images: ImageList, targets: Sequence[Target], class_vectors: torch.Tensor
+    def box_sums(
+        self, images: Images, targets: Targets, class_vectors: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        features = self.backbone(images.tensor)
+        features = self.features(images.tensor)
         outputs = self.proposal_generator(features)
-        proposals = self.proposal_generator.propose(outputs, images.image_sizes)
-        sums = self.proposal_generator.sums(outputs, targets)
-        return sums | self.roi_heads.sums(
-            features, proposals, targets, images.image_sizes, class_vectors
-        )
+        proposals = self.proposal_generator.propose(outputs, images.limits)
+        sums = self.roi_heads.sums(features, proposals, targets, images.limits, class_vectors)
+        return sums | self.proposal_generator.sums(outputs, targets.boxes, targets.seeds)
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)
 
-    def batch_finders(self, images: ImageList) -> list[Finder]:
-        features = self.backbone(images.tensor)
-        proposals = self._proposals(images, features)
-        return self.roi_heads.finders(features, proposals, images.image_sizes)
+    def batch_finders(self, images: Images) -> list[Finder]:
+        features = self.features(images.tensor)
+        proposals = self._proposals(images, features).trimmed()
+        return region_finders(self.roi_heads, features, proposals, images, self.precision)
 
     @torch.no_grad()
     def _proposals(
-        self, images: ImageList, features: Mapping[str, torch.Tensor], count: int | None = None
-    ) -> list[Proposals]:
+        self, images: Images, features: Mapping[str, torch.Tensor], count: int | None = None
+    ) -> Proposals:
         outputs = self.proposal_generator(features)
-        return self.proposal_generator.propose(outputs, images.image_sizes, count)
+        return self.proposal_generator.propose(outputs, images.limits, count)
 
-    def regions(self, samples: Sequence[Sample], count: int) -> Regions:
+    def regions(self, canvas: Canvas, count: int) -> Regions:
         """Each image's `count` best proposals and its whole-image box, in the text space."""
-        order: list[int] = []
-        vectors: list[torch.Tensor] = []
-        fractions: list[torch.Tensor] = []
-        for indices, images in self.batches(samples):
-            features = self.backbone(images.tensor)
-            sides = images.tensor.new_tensor([[w, h, w, h] for h, w in images.image_sizes])
-            whole = sides * sides.new_tensor([0, 0, 1, 1])
-            proposals = [p.boxes for p in self._proposals(images, features, count)]
-            boxes = [torch.cat(pair) for pair in zip(whole[:, None], proposals, strict=True)]
-            order += indices
-            vectors += self.roi_heads.embed(features, boxes).split([len(b) for b in boxes])
-            fractions += [(b / side).clamp(0, 1) for b, side in zip(boxes, sides, strict=True)]
-
-        def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
-            by_sample = [parts[order.index(i)] for i in range(len(samples))]
-            return torch.stack(
-                [F.pad(part, (0, 0, 0, 1 + count - len(part))) for part in by_sample]
-            )
-
-        all_vectors, all_boxes = stacked(vectors), stacked(fractions)[:, 1:]
-        return Regions(all_vectors[:, 1:], all_boxes, all_boxes[..., 2] > 0, all_vectors[:, 0])
+        images = self.images(canvas)
+        features = self.features(images.tensor)
+        proposals = self._proposals(images, features, count)
+        missing = count - proposals.mask.shape[1]
+        boxes = F.pad(proposals.boxes, (0, 0, 0, missing))
+        whole = F.pad(images.limits[..., :2], (2, 0))
+        vectors = self.roi_heads.embed(features, torch.cat([whole, boxes], dim=1))
+        fractions = (boxes / images.limits).clamp(0, 1)
+        # CenterNet's boxes are not clipped, and may lie wholly in the padding.
+        mask = F.pad(proposals.mask, (0, missing)) & has_area(fractions)
+        return Regions(vectors[:, 1:] * mask[..., None], fractions, mask, vectors[:, 0])

@@ -3,6 +3,7 @@
 Shapes: B images, R regions, D text width.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,3 +18,7 @@ class Regions:
 
     def __getitem__(self, images: torch.Tensor) -> "Regions":
         return Regions(*(tensor[images] for tensor in vars(self).values()))
+
+    @classmethod
+    def join(cls, parts: Sequence["Regions"]) -> "Regions":
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))

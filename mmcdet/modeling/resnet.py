@@ -1,6 +1,6 @@
 """Detectron2's ResNet with FrozenBN folded into the convolutions: same weights, same results."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +8,10 @@ from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, ResNet
 from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
+from torch import nn
 
 from mmcdet.errors import UserError
-from mmcdet.modeling.layers import Convolution
-
-Folding = Callable[[Conv2d], Convolution]  # `folded`, or a cache of it
+from mmcdet.modeling.layers import corrupts_memory, strided
 
 BLOCKS_PER_STAGE = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 # Frozen norms normalise nothing. These keep a ResNet that starts from random weights finite.
@@ -20,37 +19,64 @@ RESIDUAL_GAIN = 0.25
 PIXEL_SPREAD = 57.0
 
 
-def folded(conv: Conv2d) -> Convolution:
+@dataclass
+class FoldedConv:
     """A convolution and its FrozenBN taken together."""
-    norm = conv.norm
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    weight = conv.weight * scale[:, None, None, None]
-    return Convolution(conv, weight, norm.bias - norm.running_mean * scale)
+
+    conv: Conv2d
+    weight: torch.Tensor
+    bias: torch.Tensor
+
+    def __call__(self, maps: torch.Tensor) -> torch.Tensor:
+        conv, weights = self.conv, (self.weight, self.bias)
+        if corrupts_memory(conv):
+            return F.conv2d(strided(maps, conv.stride), *weights, groups=conv.groups)
+        return F.conv2d(maps, *weights, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+Folded = dict[nn.Module, FoldedConv]
+
+
+def folded(network: nn.Module) -> Folded:
+    """All norms are taken at once, which costs a few operations, and not a few for each."""
+    convs = [layer for layer in network.modules() if isinstance(layer, Conv2d)]
+    gain, shift, mean, variance = (
+        torch.cat([getattr(conv.norm, name) for conv in convs])
+        for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    scales = gain * (variance + convs[0].norm.eps).rsqrt()
+    widths = [conv.out_channels for conv in convs]
+    parts = zip(convs, scales.split(widths), (shift - mean * scales).split(widths), strict=True)
+    return {
+        conv: FoldedConv(conv, conv.weight * scale[:, None, None, None], bias)
+        for conv, scale, bias in parts
+    }
 
 
 def finish_block(
-    block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor, fold: Folding
+    block: BottleneckBlock, hidden: torch.Tensor, skip: torch.Tensor, convs: Folded
 ) -> torch.Tensor:
     """A bottleneck block from the outputs of its `conv1` and its shortcut."""
-    hidden = fold(block.conv2)(hidden.relu_()).relu_()
-    return fold(block.conv3)(hidden).add_(skip).relu_()
+    hidden = convs[block.conv2](hidden.relu_()).relu_()
+    return convs[block.conv3](hidden).add_(skip).relu_()
 
 
-def run_block(block: BottleneckBlock, features: torch.Tensor, fold: Folding) -> torch.Tensor:
-    skip = features if block.shortcut is None else fold(block.shortcut)(features)
-    return finish_block(block, fold(block.conv1)(features), skip, fold)
+def run_block(block: BottleneckBlock, features: torch.Tensor, convs: Folded) -> torch.Tensor:
+    skip = features if block.shortcut is None else convs[block.shortcut](features)
+    return finish_block(block, convs[block.conv1](features), skip, convs)
 
 
 class FoldedResNet(ResNet):
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        features = folded(self.stem.conv1)(images).relu_()
+        convs = folded(self)
+        features = convs[self.stem.conv1](images).relu_()
         features = F.max_pool2d(features, kernel_size=3, stride=2, padding=1)
         outputs = {}
         for name, stage in zip(self.stage_names, self.stages, strict=True):
             for block in stage:
-                features = run_block(block, features, folded)
+                features = run_block(block, features, convs)
             outputs[name] = features
-        return {name: outputs[name] for name in self.output_shape()}
+        return {name: outputs[name] for name in self._out_features}
 
 
 def resnet_stage(cfg: CfgNode, level: int) -> list[BottleneckBlock]:

@@ -1,7 +1,11 @@
-"""RoIAlign as a sparse matrix product. It equals torchvision's, aligned, with adaptive sampling.
+"""RoIAlign as a matrix product. It equals torchvision's, aligned, with adaptive sampling.
 
 A bin's value is a weighted sum of feature cells, and the weight is a row factor times a column
-factor. Shapes: B images, N boxes, C channels, H x W cells, P bins a side. Boxes are xyxy pixels.
+factor. A CPU takes a sparse product. A GPU takes a dense one, which has fixed shapes, runs on its
+tensor cores, and needs no atomic additions for the gradient.
+
+Shapes: B images, N boxes of each, M boxes in all, C channels, H x W cells, P bins a side, K cells
+that a bin may touch. Boxes are xyxy pixels.
 """
 
 from collections.abc import Callable
@@ -13,45 +17,60 @@ import torch
 import torch.nn.functional as F
 from torchvision.ops import roi_align
 
-from mmcdet.modeling.selection import part_indices
+from mmcdet import devices
+
+Pooler = Callable[[torch.Tensor], torch.Tensor]
+
+MOST_DENSE_WEIGHTS = 2**28  # for one image
+# Samples lie over half a cell apart, so at most four reach a cell. One more allows for rounding.
+SAMPLES_PER_CELL = 5
 
 
-def _axis_weights(
-    start: torch.Tensor, end: torch.Tensor, cells: int, bins: int, step: int
-) -> torch.Tensor:
-    """(N, P, cells): each cell's share in every `step`-th of `bins` bins from start to end (N,)."""
-    size = (end - start) / bins
-    count = size.ceil().clamp(min=0)[:, None, None]  # samples per bin
-    sample = torch.arange(int(count.max()) if len(count) else 0, device=start.device)
-    bin_index = torch.arange(0, bins, step, device=start.device)[:, None]
-    size = size[:, None, None]
-    points = start[:, None, None] + bin_index * size + (sample + 0.5) * size / count.clamp(min=1)
-    share = ((sample < count) & (points >= -1) & (points <= cells)) / count.clamp(min=1)
-    points = points.clamp(0, cells - 1)
-    below = points.floor()
-    weights = points.new_zeros(len(start), len(bin_index), cells)
-    weights.scatter_add_(2, below.long(), share * (1 - (points - below)))
-    return weights.scatter_add_(
-        2, (below.long() + 1).clamp(max=cells - 1), share * (points - below)
-    )
+@dataclass
+class _Axis:
+    """Boxes' bins along one axis of their maps, in cells."""
+
+    starts: torch.Tensor  # (M, P, 1, 1)
+    size: torch.Tensor  # (M, 1, 1, 1) of a bin
+    length: Any  # of the map: a number, or (M, 1, 1, 1)
+
+    def weights(self, cells: torch.Tensor) -> torch.Tensor:
+        """(M, P, K): the share in each bin of `cells`, which are (K,) or (M, P, K)."""
+        count, cells = self.size.ceil(), cells[..., None]  # count: of a bin's samples
+        spacing = (self.size / count.clamp(min=1)).clamp(min=1e-9)
+        first = ((cells - 1 - self.starts) / spacing - 0.5).floor().clamp(min=0)
+        samples = first + torch.arange(SAMPLES_PER_CELL, device=cells.device)
+        points = self.starts + (samples + 0.5) * spacing
+        counts = (samples < count) & (points >= -1) & (points <= self.length)
+        nearness = 1 - (points.clamp(min=0).clamp(max=self.length - 1) - cells).abs()
+        return (nearness.clamp(min=0) * counts).sum(dim=3) / count[..., 0].clamp(min=1)
+
+    def window(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """So many cells from each bin's start on, and their weights. Both are (M, P, K)."""
+        first = self.starts.clamp(min=0).clamp(max=self.length - 1)[..., 0].long()
+        cells = first + torch.arange(length, device=first.device)
+        return cells, self.weights(cells)
 
 
-def _row_and_column_weights(
-    boxes: list[torch.Tensor], features: torch.Tensor, stride: int, bins: int, step: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    left, top, right, bottom = (torch.cat(boxes) / stride - 0.5).unbind(dim=1)
-    height, width = features.shape[2:]
-    rows = _axis_weights(top, bottom, height, bins, step)
-    return rows, _axis_weights(left, right, width, bins, step)
+def _axes(
+    boxes: torch.Tensor, stride: Any, height: Any, width: Any, bins: int, step: int
+) -> tuple[_Axis, _Axis]:
+    """Down and across, for every `step`-th bin of boxes (M, 4)."""
+    left, top, right, bottom = (boxes[..., None, None] / stride - 0.5).split(1, dim=1)
+    places = torch.arange(0, bins, step, device=boxes.device)[:, None, None]
+    tall, wide = (bottom - top) / bins, (right - left) / bins
+    return _Axis(top + places * tall, tall, height), _Axis(left + places * wide, wide, width)
 
 
-def _windows(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The run of K cells that holds each bin's weight: indices and weights, both (N, P, K)."""
-    touched = weights > 0
-    first = touched.byte().argmax(dim=2, keepdim=True)
-    length = int(touched.sum(dim=2).max()) + 1 if len(weights) else 1  # +1: one may round to zero
-    cells = first + torch.arange(length, device=weights.device)
-    return cells, F.pad(weights, (0, length)).gather(2, cells)
+def cell_table(maps: torch.Tensor) -> torch.Tensor:
+    """(B, C, H, W) -> (B, H x W, C)"""
+    return maps.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def image_indices(boxes: torch.Tensor) -> torch.Tensor:
+    """(B, N, 4) -> (B x N,)"""
+    images = torch.arange(boxes.shape[0], device=boxes.device)
+    return images[:, None].expand(-1, boxes.shape[1]).flatten()
 
 
 @dataclass
@@ -71,7 +90,7 @@ class _SparseMatrix:
     def transposed(self) -> "_SparseMatrix":
         rows = torch.repeat_interleave(self.counts, output_size=len(self.columns))
         order = self.columns.argsort(stable=True)
-        counts = self.columns.bincount(minlength=self.width)
+        counts = rows.new_zeros(self.width).scatter_add_(0, self.columns, torch.ones_like(rows))
         return _SparseMatrix(rows[order], self.weights[order], counts, len(self.counts))
 
 
@@ -88,60 +107,86 @@ class _Product(torch.autograd.Function):
         return None, context.matrix.transposed.times(gradients[0])
 
 
-@dataclass
-class RoIPooler:
-    """Pools the same boxes from any map of one size."""
+def sparse_pooler(
+    boxes: torch.Tensor, layouts: torch.Tensor, num_cells: int, bins: int, step: int = 1
+) -> Pooler:
+    """From a table of cells (num_cells, C) to (M, C, P, P), channels last in memory.
 
-    matrix: _SparseMatrix  # (N x P x P, B x H x W)
-    side: int
+    For each of the boxes (M, 4), `layouts` (M, 4) has its map's first cell in the table, stride,
+    height and width.
+    """
+    first, stride, height, width = layouts[..., None, None].split(1, dim=1)
+    down, across = _axes(boxes.nan_to_num(), stride, height, width, bins, step)
+    spans = torch.cat([down.size.minimum(height), across.size.minimum(width)], dim=1).flatten(1)
+    tallest, widest = (F.pad(spans, (0, 0, 0, 1)).amax(dim=0).ceil().long() + 2).tolist()
+    (rows, by_row), (columns, by_column) = down.window(tallest), across.window(widest)
+    rows = first[..., 0] + rows * width[..., 0]
+    # (M, P, P, K rows, K columns)
+    weights = by_row[:, :, None, :, None] * by_column[:, None, :, None, :]
+    cells = rows[:, :, None, :, None] + columns[:, None, :, None, :]
+    used = weights > 0
+    chosen = used.flatten().nonzero()[:, 0]
+    matrix = _SparseMatrix(
+        cells.flatten()[chosen], weights.flatten()[chosen], used.sum((3, 4)).flatten(), num_cells
+    )
 
-    @classmethod
-    def build(
-        cls,
-        features: torch.Tensor,
-        boxes: list[torch.Tensor],
-        stride: int,
-        bins: int,
-        step: int = 1,
-    ) -> "RoIPooler":
-        """With `step` 2, every second row and column of the pooled map is left out."""
-        height, width = features.shape[2:]
-        image_index = part_indices(boxes)
-        by_row, by_column = _row_and_column_weights(boxes, features, stride, bins, step)
-        (rows, by_row), (columns, by_column) = _windows(by_row), _windows(by_column)
-        rows = (rows + image_index[:, None, None] * height) * width
-        # (N, P, P, K rows, K columns)
-        weights = by_row[:, :, None, :, None] * by_column[:, None, :, None, :]
-        cells = rows[:, :, None, :, None] + columns[:, None, :, None, :]
-        used = weights > 0
-        counts = used.sum(dim=(3, 4)).flatten()
-        chosen = used.flatten().nonzero()[:, 0]
-        entries = cells.flatten()[chosen], weights.flatten()[chosen]
-        return cls(_SparseMatrix(*entries, counts, len(features) * height * width), by_row.shape[1])
+    def pool(table: torch.Tensor) -> torch.Tensor:
+        pooled = _Product.apply(matrix, table.float()).to(table.dtype)
+        return pooled.view(*weights.shape[:3], table.shape[1]).permute(0, 3, 1, 2)
 
-    def __call__(self, features: torch.Tensor) -> torch.Tensor:
-        """(B, C, H, W) -> (N, C, P, P), channels last in memory."""
-        table = features.permute(0, 2, 3, 1).flatten(0, 2)
-        pooled = _Product.apply(self.matrix, table.float())
-        pooled = pooled.to(features.dtype).view(-1, self.side, self.side, features.shape[1])
-        return pooled.permute(0, 3, 1, 2)
+    return pool
+
+
+def _dense_pooler(
+    like: torch.Tensor, boxes: torch.Tensor, stride: int, bins: int, step: int
+) -> Pooler:
+    height, width = like.shape[2:]
+    by_row, by_column = (
+        axis.weights(torch.arange(axis.length, device=boxes.device)).to(like.dtype)
+        for axis in _axes(boxes.flatten(0, 1), stride, height, width, bins, step)
+    )
+    weights = by_row[:, :, None, :, None] * by_column[:, None, :, None, :]
+    matrices = weights.reshape(len(boxes), -1, height * width)  # (B, N x P x P, H x W)
+
+    def pool(maps: torch.Tensor) -> torch.Tensor:
+        pooled = matrices @ cell_table(maps)
+        return pooled.view(*weights.shape[:3], maps.shape[1]).permute(0, 3, 1, 2)
+
+    return pool
+
+
+def stock_roi_align(
+    maps: torch.Tensor, boxes: torch.Tensor, images: torch.Tensor, stride: int, bins: int
+) -> torch.Tensor:
+    """torchvision's, in float32. boxes (M, 4) and their images (M,) -> (M, C, P, P)"""
+    rois = torch.cat([images[:, None].float(), boxes], dim=1)
+    return roi_align(maps.float(), rois, bins, 1 / stride, 0, True)
 
 
 def roi_pooler(
-    features: torch.Tensor, boxes: list[torch.Tensor], stride: int, bins: int, step: int = 1
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """An `RoIPooler`; or, in a graph that is being exported, ONNX's own operator."""
-    if torch.jit.is_tracing():
-        rois = F.pad(torch.cat(boxes), (1, 0))  # such a graph takes one image, whose index is 0
-        return lambda maps: roi_align(maps, rois, bins, 1 / stride, 0, True)[..., ::step, ::step]
-    return RoIPooler.build(features, boxes, stride, bins, step)
+    like: torch.Tensor, boxes: torch.Tensor, stride: int, bins: int, step: int = 1
+) -> Pooler:
+    """Pools boxes (B, N, 4) from any maps of the size and type of `like`, to (B x N, C, P, P).
+
+    With `step` 2, every second row and column of the pooled map is left out.
+    """
+    height, width = like.shape[2:]
+    flat, images = boxes.flatten(0, 1), image_indices(boxes)
+    # A single bin touches too many cells to be sparse.
+    is_dense = bins == 1 or devices.needs_fixed_shapes(like)
+    if torch.jit.is_tracing() or (
+        is_dense and boxes.shape[1] * (bins // step) ** 2 * height * width > MOST_DENSE_WEIGHTS
+    ):
+        return lambda maps: stock_roi_align(maps, flat, images, stride, bins)[
+            ..., ::step, ::step
+        ].to(maps.dtype)
+    if is_dense:
+        return _dense_pooler(like, boxes, stride, bins, step)
+    layouts = [(image * height * width, stride, height, width) for image in range(len(like))]
+    pool = sparse_pooler(flat, torch.tensor(layouts)[images], like[:, 0].numel(), bins, step)
+    return lambda maps: pool(cell_table(maps).flatten(0, 1))
 
 
-def box_means(features: torch.Tensor, boxes: list[torch.Tensor], stride: int) -> torch.Tensor:
-    """RoIAlign to a single bin, which touches too many cells to be sparse. -> (N, C)"""
-    if torch.jit.is_tracing():
-        return roi_pooler(features, boxes, stride, 1)(features).flatten(1)
-    rows, columns = _row_and_column_weights(boxes, features, stride, bins=1, step=1)
-    weights = (rows.transpose(1, 2) * columns).flatten(1).split([len(b) for b in boxes])
-    tables = features.permute(0, 2, 3, 1).flatten(1, 2)
-    return torch.cat([w @ table for w, table in zip(weights, tables, strict=True)])
+def box_means(features: torch.Tensor, boxes: torch.Tensor, stride: int) -> torch.Tensor:
+    """RoIAlign to a single bin. (B, N, 4) -> (B x N, C)"""
+    return roi_pooler(features, boxes, stride, bins=1)(features).flatten(1)

@@ -1,6 +1,6 @@
 """Faster R-CNN's region proposal network on one feature map, with per-sample random draws.
 
-Shapes: B images, A anchors of an image. Boxes are xyxy pixels.
+Shapes: B images, A anchors and G true boxes of an image. Boxes are xyxy pixels.
 """
 
 import warnings
@@ -13,21 +13,20 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_anchor_generator, build_rpn_head
-from detectron2.modeling.box_regression import Box2BoxTransform
-from detectron2.modeling.matcher import Matcher
-from detectron2.structures import Boxes, pairwise_iou
 from torch import nn
 
 from mmcdet.errors import UserError
-from mmcdet.modeling.detector import Target
-from mmcdet.modeling.registries import shapes_of
-from mmcdet.modeling.selection import (
-    Proposals,
-    best_after_nms,
+from mmcdet.modeling import sampling
+from mmcdet.modeling.boxes import (
+    BoxCoder,
     clip_boxes,
-    sample_positives_and_negatives,
-    top_indices,
+    has_area,
+    in_bounded_memory,
+    paired_iou,
+    take,
 )
+from mmcdet.modeling.registries import shapes_of
+from mmcdet.modeling.selection import Proposals, batch_after_nms, top_indices
 
 warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
 
@@ -41,6 +40,7 @@ class AnchorOutputs:
 
 class ProposalNetwork(nn.Module):
     unshared_losses: tuple[str, ...] = ()
+    compiled_methods = ("forward", "sums")
 
     @configurable
     def __init__(
@@ -60,8 +60,8 @@ class ProposalNetwork(nn.Module):
         self.in_feature = in_feature
         self.rpn_head = head
         self.anchor_generator = anchor_generator
-        self.matcher = Matcher(list(iou_thresholds), [0, -1, 1], allow_low_quality_matches=True)
-        self.box_coder = Box2BoxTransform(weights=(1.0, 1.0, 1.0, 1.0))
+        self.iou_thresholds = iou_thresholds
+        self.box_coder = BoxCoder(weights=(1.0, 1.0, 1.0, 1.0))
         self.anchors_per_image = anchors_per_image
         self.positive_fraction = positive_fraction
         self.pre_nms_topk = pre_nms_topk
@@ -74,6 +74,8 @@ class ProposalNetwork(nn.Module):
         shapes = shapes_of(rpn.IN_FEATURES, input_shape, "MODEL.RPN.IN_FEATURES")
         if len(shapes) > 1:
             raise UserError(f"MODEL.RPN.IN_FEATURES takes one map, not {rpn.IN_FEATURES}.")
+        if len(rpn.IOU_THRESHOLDS) != 2:
+            raise UserError("MODEL.RPN.IOU_THRESHOLDS takes two: of negatives, and of positives.")
         return {
             "in_feature": rpn.IN_FEATURES[0],
             "head": build_rpn_head(cfg, shapes),
@@ -97,51 +99,45 @@ class ProposalNetwork(nn.Module):
 
     @torch.no_grad()
     def propose(
-        self,
-        outputs: AnchorOutputs,
-        image_sizes: Sequence[tuple[int, int]],
-        count: int | None = None,
-    ) -> list[Proposals]:
+        self, outputs: AnchorOutputs, limits: torch.Tensor, count: int | None = None
+    ) -> Proposals:
         count = count or self.post_nms_topk[self.training]
         best = top_indices(outputs.logits, self.pre_nms_topk[self.training])
-        logits = outputs.logits.gather(1, best)
-        deltas = outputs.deltas.gather(1, best[..., None].expand(-1, -1, 4))
-        decoded = self.box_coder.apply_deltas(deltas.flatten(0, 1), outputs.anchors[best.flatten()])
-        proposals = []
-        for boxes, scores, size in zip(decoded.view_as(deltas), logits, image_sizes, strict=True):
-            boxes = clip_boxes(boxes, size)
-            # NaN fails this test too: a diverged run goes on to a non-finite loss, which is named.
-            usable = (boxes[:, 2:] > boxes[:, :2]).all(dim=1).nonzero()[:, 0]
-            kept = usable[best_after_nms(boxes[usable], scores[usable], self.nms_threshold, count)]
-            proposals.append(Proposals(boxes[kept], scores[kept].sigmoid()))
-        return proposals
+        logits = take(outputs.logits, best)
+        boxes = self.box_coder.decode(take(outputs.deltas, best), outputs.anchors[best])
+        boxes = clip_boxes(boxes, limits)
+        kept = batch_after_nms(boxes, logits, has_area(boxes), self.nms_threshold, count)
+        return Proposals.of(boxes, logits.sigmoid(), *kept)
 
-    def sums(self, outputs: AnchorOutputs, targets: Sequence[Target]) -> dict[str, torch.Tensor]:
-        is_object = torch.zeros_like(outputs.logits)
-        is_sampled = torch.zeros_like(outputs.logits)
-        positive_indices, wanted_deltas = [], []
-        for index, target in enumerate(targets):
-            matches, labels = self.matcher(
-                pairwise_iou(Boxes(target.boxes), Boxes(outputs.anchors))
-            )
-            positives, negatives = sample_positives_and_negatives(
-                labels, self.anchors_per_image, self.positive_fraction, target.rng
-            )
-            is_object[index, positives] = 1
-            is_sampled[index, torch.cat([positives, negatives])] = 1
-            positive_indices.append(positives + index * len(outputs.anchors))
-            wanted_deltas.append(
-                self.box_coder.get_deltas(
-                    outputs.anchors[positives], target.boxes[matches[positives]]
-                )
-            )
-        deltas = outputs.deltas.flatten(0, 1)[torch.cat(positive_indices)]
+    def sums(
+        self, outputs: AnchorOutputs, truth: torch.Tensor, seeds: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """truth (B, G, 4) is padded with zeros; seeds is (B,)."""
+        anchors, (low, high) = outputs.anchors, self.iou_thresholds
+
+        def match(truth: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            iou = paired_iou(truth[:, :, None], anchors)  # (B, G, A)
+            is_a_boxs_best = (iou == iou.amax(dim=2, keepdim=True)) & (iou > 0)
+            return *iou.max(dim=1), is_a_boxs_best.any(dim=1)
+
+        iou, owners, is_best = in_bounded_memory(match, truth.shape[1] * len(anchors), truth)
+        drawn = sampling.draw_positives_and_negatives(
+            (iou >= high) | is_best,
+            (iou < low) & ~is_best,
+            sampling.random_keys(seeds, len(anchors)),
+            self.anchors_per_image,
+            self.positive_fraction,
+        )
+        logits, deltas = take(outputs.logits, drawn.rows), take(outputs.deltas, drawn.rows)
+        matched = take(truth, take(owners, drawn.rows))
         return {
             "rpn_cls": F.binary_cross_entropy_with_logits(
-                outputs.logits, is_object, weight=is_sampled, reduction="sum"
+                logits, drawn.is_positive.float(), drawn.mask.float(), reduction="sum"
             ),
-            "rpn_loc": (deltas - torch.cat(wanted_deltas)).abs().sum(),
-            "anchors": deltas.new_tensor(self.anchors_per_image * len(targets)),
+            "rpn_loc": self.box_coder.loss_sum(
+                deltas, anchors[drawn.rows], matched, drawn.is_positive
+            ),
+            "anchors": logits.new_full((), self.anchors_per_image) * len(truth),
         }
 
     def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,30 +1,39 @@
-"""Choosing among boxes: seeded sampling for training, and NMS. Boxes are xyxy pixels."""
+"""Choosing the best boxes, and NMS.
 
-from collections.abc import Sequence
+Shapes: B images, N boxes of each, R chosen ones. Boxes are xyxy pixels.
+"""
+
 from dataclasses import dataclass
 
 import torch
 from torchvision.ops import batched_nms, nms
 
+from mmcdet.modeling.boxes import take
+
+BOXES_PER_NMS = 8192  # images share a call up to this many, since its cost is quadratic
+IMAGE_SPACING = 2.0**20  # pixels; in float64, such shifts round no corner
+
 
 @dataclass
 class Proposals:
-    boxes: torch.Tensor  # (N, 4), best first
-    objectness: torch.Tensor  # (N,) in 0..1
+    """Best first, and zero in the padding."""
 
+    boxes: torch.Tensor  # (B, R, 4)
+    objectness: torch.Tensor  # (B, R) in 0..1
+    mask: torch.Tensor  # (B, R), False in the padding
 
-def sample_positives_and_negatives(
-    labels: torch.Tensor, count: int, positive_fraction: float, rng: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Indices of up to `count` of the labels (N,): 1 is positive, 0 negative, -1 ignored."""
+    @classmethod
+    def of(
+        cls, boxes: torch.Tensor, objectness: torch.Tensor, rows: torch.Tensor, mask: torch.Tensor
+    ) -> "Proposals":
+        """From all candidates, and what `batch_after_nms` gives."""
+        chosen = take(boxes, rows).where(mask[..., None], 0)
+        return cls(chosen, take(objectness, rows).where(mask, 0), mask)
 
-    def draw(label: int, wanted: int) -> torch.Tensor:
-        candidates = (labels == label).nonzero()[:, 0]
-        chosen = torch.randperm(len(candidates), generator=rng)[:wanted]
-        return candidates[chosen.to(labels.device)]
-
-    positives = draw(1, int(count * positive_fraction))
-    return positives, draw(0, count - len(positives))
+    def trimmed(self) -> "Proposals":
+        """Without the padding that all images have. This waits for the device."""
+        used = self.mask.any(dim=0).nonzero()[:, 0]
+        return Proposals(*(values[:, used] for values in vars(self).values()))
 
 
 def top_indices(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -74,17 +83,42 @@ def best_after_nms(
     return kept
 
 
-def clip_boxes(boxes: torch.Tensor, image_size: tuple[int, int]) -> torch.Tensor:
-    height, width = image_size
-    x, y = boxes[:, 0::2].clamp(0, width), boxes[:, 1::2].clamp(0, height)
-    return torch.stack([x, y], dim=2).flatten(1)
+def batch_after_nms(
+    boxes: torch.Tensor,
+    scores: torch.Tensor,
+    is_candidate: torch.Tensor,
+    threshold: float,
+    count: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`best_after_nms` for boxes (B, N, 4): indices (B, R), and a mask without the padding.
+
+    R is the lesser of `count` and N.
+    """
+    if torch.jit.is_tracing():  # such a graph takes one image
+        rows = is_candidate[0].nonzero()[:, 0]
+        rows = rows[best_after_nms(boxes[0, rows], scores[0, rows], threshold, count)][None]
+        return rows, rows >= 0
+    order = scores.where(is_candidate, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    boxes = take(boxes.where(is_candidate[..., None], 0), order)
+    is_candidate, total, length = take(is_candidate, order), order.shape[1], 4 * count
+    while True:
+        length = total if 2 * length >= total else length
+        kept = _survives(boxes[:, :length], threshold) & is_candidate[:, :length]
+        if length == total or not (is_candidate[:, length] & (kept.sum(dim=1) < count)).any():
+            break
+        length *= 3
+    places = kept.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
+    return take(order, places), take(kept, places)
 
 
-def split_by_image(rows: torch.Tensor, boxes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """`rows` has one for each of `boxes`, image after image."""
-    return [rows] if len(boxes) == 1 else list(rows.split([len(own) for own in boxes]))
-
-
-def part_indices(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    """For each row of the concatenated matrices, the index of the one that it came from."""
-    return torch.cat([torch.full_like(part[:, 0], n).long() for n, part in enumerate(parts)])
+def _survives(boxes: torch.Tensor, threshold: float) -> torch.Tensor:
+    """(B, N, 4), best first -> (B, N). Images are moved apart, so that one call takes several."""
+    count, length, _ = boxes.shape
+    shifts = IMAGE_SPACING * torch.arange(count, device=boxes.device).double()[:, None, None]
+    apart = (boxes.clamp(-IMAGE_SPACING / 2, IMAGE_SPACING / 2) + shifts).flatten(0, 1)
+    ranks = torch.arange(len(apart), 0, -1, device=boxes.device).double()
+    kept = torch.zeros(len(apart), dtype=torch.bool, device=boxes.device)
+    size = length * max(BOXES_PER_NMS // length, 1)
+    for own, own_ranks, flags in zip(*(t.split(size) for t in (apart, ranks, kept)), strict=True):
+        flags.index_fill_(0, nms(own, own_ranks, threshold), True)
+    return kept.view(count, length)

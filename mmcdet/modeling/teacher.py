@@ -119,12 +119,14 @@ class FusionTeacher(nn.Module):
         image_of_copy: torch.Tensor,
         regions: Regions,
         preserved: torch.Tensor,
+        most_preserved: int,
         vocabulary: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives logits (M, V) and Eq. 14's attention (M, attention layers, R).
 
         mask_positions and image_of_copy are (M,); preserved (I, R) is Eq. 13's union, outside
-        which the attention is zero; vocabulary is (V, D).
+        which the attention is zero, and no image has more than `most_preserved` in it; vocabulary
+        is (V, D).
         """
         length = copies.states.shape[1]
         text = self.text_norm(self.text_input(copies.states) + self.positions.weight[:length])
@@ -135,7 +137,7 @@ class FusionTeacher(nn.Module):
         text = text.take_along_dim(order[..., None], dim=1)
 
         slots = preserved.byte().argsort(dim=1, descending=True, stable=True)
-        slots = slots[:, : max(int(preserved.sum(dim=1).max()), 1)]  # (I, P)
+        slots = slots[:, : max(most_preserved, 1)]  # (I, P)
         visual = self.region_norm(
             self.region_input(regions.vectors.take_along_dim(slots[..., None], dim=1))
             + self.box_input(regions.boxes.take_along_dim(slots[..., None], dim=1))
