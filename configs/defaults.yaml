@@ -218,5 +218,6 @@ TEST:
   DETECTIONS_PER_IMAGE: 100  # the LVIS protocols use their own 300
   DETECTIONS_PER_CLASS: 10000  # Fixed AP's cap, over the whole data set
   IMS_PER_BATCH: 4  # per rank
-  # In prediction and evaluation. auto: 16 bits on a GPU, and on a CPU that has bfloat16 natively.
+  # Of prediction, evaluation and a cached backbone. auto: 16 bits on a GPU, and on a CPU that has
+  # bfloat16 natively.
   DTYPE: !choice [auto, float32, bfloat16, float16]

@@ -83,7 +83,7 @@ def _race(bench: Bench, files: tuple[Path, Path], stock: Callable[..., float]) -
             ap["stock"] = stock(*map(str, files))
 
     results = race({"ours": first_time, "ours again": ours}, CPU, bench.repeats)
-    results |= race({"stock": theirs}, CPU, repeats=1, warm_up=False)  # it takes a minute
+    results |= race({"stock": theirs}, CPU, repeats=1, warm_up=0)  # it takes a minute
     ratios = {
         "ratio": results["stock s"] / results["ours s"],
         "ratio again": results["stock s"] / results["ours again s"],

@@ -11,7 +11,6 @@ from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
 from detectron2.structures import Instances
 from torch import nn
 
-from mmcdet.benchmarks.stock_layers import use_stock_layers
 from mmcdet.modeling.rcnn import TextRCNN
 
 
@@ -45,9 +44,9 @@ class _SigmoidOutputs(FastRCNNOutputLayers):
 def stock_outputs(cfg: CfgNode, stage: Any, class_vectors: torch.Tensor) -> FastRCNNOutputLayers:
     """Detic's predictor, with the weights of one of our `BoxStage`s."""
     outputs = _SigmoidOutputs(cfg, stage.head.class_width)
-    classifier = use_stock_layers(copy.deepcopy(stage.classifier))
+    classifier = copy.deepcopy(stage.classifier)
     outputs.cls_score = _TextLogits(classifier.linear, class_vectors, classifier.scale)
-    outputs.bbox_pred = use_stock_layers(copy.deepcopy(stage.regressor))
+    outputs.bbox_pred = copy.deepcopy(stage.regressor)
     outputs.box2box_transform = stage.box_coder
     return outputs
 

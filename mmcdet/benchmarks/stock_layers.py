@@ -8,18 +8,15 @@ from detectron2.modeling import ResNet
 from torch import nn
 from torchvision.ops import sigmoid_focal_loss
 
-from mmcdet.modeling import layers
 from mmcdet.modeling.resnet import FoldedResNet
 
 
 def use_stock_layers[M: nn.Module](model: M) -> M:
-    """In place: matrix products, separate norms, channels first, and nothing compiled."""
+    """In place: separate norms, channels first, and nothing compiled."""
     layer: Any
     for layer in model.modules():
         if isinstance(layer, FoldedResNet):
             layer.__class__ = ResNet
-        elif issubclass(type(layer), layers.Linear):
-            layer.__class__ = nn.Linear
         for name in getattr(layer, "compiled_methods", ()):
             vars(layer).pop(name, None)
         for weight in layer.parameters(recurse=False):

@@ -20,7 +20,7 @@ from torch import nn
 from mmcdet import devices
 from mmcdet.data.canvas import Canvas, on_canvases
 from mmcdet.data.samples import Sample, SampleText
-from mmcdet.modeling.layers import replace_layers
+from mmcdet.modeling.layers import guard_convolutions
 from mmcdet.modeling.outlines import Outlines
 from mmcdet.modeling.registries import registered
 
@@ -232,5 +232,5 @@ def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
     """On the CPU, with no vocabulary yet."""
     build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
     detector = build(cfg, text_width).to(memory_format=torch.channels_last)
-    replace_layers(detector)
+    guard_convolutions(detector)
     return detector

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from mmcdet.devices import autocast, autocast_dtype
 from mmcdet.errors import UserError
 from mmcdet.files import cache_root, replacing
 from mmcdet.modeling.predictor import full_precision
@@ -30,9 +31,10 @@ class FeatureCache(nn.Module):
     shown. A GPU computes a batch's features sooner than it could read them.
     """
 
-    def __init__(self, limit_gb: float, outputs: list[str]) -> None:
+    def __init__(self, limit_gb: float, outputs: list[str], dtype: str) -> None:
         super().__init__()
         self.outputs = outputs
+        self.dtype = autocast_dtype(dtype, torch.device("cpu"))  # in training as in prediction
         self.reads_disk = self.writes_disk = False
         self._limit_bytes = limit_gb * 2**30
         self._folder: Path | None = None
@@ -48,7 +50,8 @@ class FeatureCache(nn.Module):
 
     @torch.compiler.disable
     def _one_by_one(self, images: torch.Tensor, compute: Compute, network: nn.Module) -> Features:
-        stored = [self._features_of(image, compute, network) for image in images]
+        with autocast(images.device, self.dtype):
+            stored = [self._features_of(image, compute, network) for image in images]
         with full_precision(images):
             stacked = {name: torch.stack([maps[name] for maps in stored]) for name in self.outputs}
         return {name: maps.float().permute(0, 3, 1, 2) for name, maps in stacked.items()}
@@ -76,14 +79,13 @@ class FeatureCache(nn.Module):
 
     def _path_of(self, image: torch.Tensor, network: nn.Module) -> Path:
         if self._folder is None:  # not sooner: a checkpoint may replace the weights after building
-            identity = hashlib.sha256(repr((network, self.outputs)).encode())
+            identity = hashlib.sha256(repr((network, self.outputs, self.dtype)).encode())
             for tensor in network.state_dict().values():
                 identity.update(tensor.cpu().contiguous().numpy().tobytes())
             self._folder = cache_root() / "features" / identity.hexdigest()[:32]
             self._used_bytes = sum(file.stat().st_size for file in self._folder.glob("*.features"))
         pixels = hashlib.sha256(image.permute(1, 2, 0).contiguous().numpy().data).hexdigest()[:32]
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else image.dtype
-        return self._folder / f"{pixels}-{image.shape[1]}-{dtype}.features"
+        return self._folder / f"{pixels}-{image.shape[1]}.features"
 
 
 def _checksum(content: bytes) -> bytes:

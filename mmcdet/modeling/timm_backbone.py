@@ -82,6 +82,7 @@ class TimmBackbone(Backbone):
         out_features: Sequence[str],
         freeze_at: int = 0,
         cache_gb: float = 0.0,
+        cache_dtype: str = "float32",
     ) -> None:
         super().__init__()
         if not set(out_features) <= set(stages):
@@ -95,7 +96,7 @@ class TimmBackbone(Backbone):
                 stage.requires_grad_(False)
         if cache_gb and f"res{freeze_at}" < last:
             raise UserError(f"MODEL.BACKBONE.CACHE_GB needs FREEZE_AT {last[-1]}. Or set it to 0.")
-        self.cache = FeatureCache(cache_gb, self.out_features) if cache_gb else None
+        self.cache = FeatureCache(cache_gb, self.out_features, cache_dtype) if cache_gb else None
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         return self.shapes
@@ -116,5 +117,9 @@ class TimmBackbone(Backbone):
 def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> TimmBackbone:
     backbone = cfg.MODEL.BACKBONE
     return TimmBackbone(
-        timm_stages(cfg), cfg.MODEL.TIMM.OUT_FEATURES, backbone.FREEZE_AT, backbone.CACHE_GB
+        timm_stages(cfg),
+        cfg.MODEL.TIMM.OUT_FEATURES,
+        backbone.FREEZE_AT,
+        backbone.CACHE_GB,
+        cfg.TEST.DTYPE,
     )
