@@ -2,8 +2,8 @@
 
 import importlib.util
 
-NO_DETECTRON2 = """Detectron2 is not installed, and it is not on PyPI. Install it with either of:
-  conda install -c conda-forge detectron2
+NO_DETECTRON2 = """Detectron2 is not installed, and it is not on PyPI. Run `make env` in a
+checkout of mmcdet, which needs no compiler, or build it:
   pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2.git"""
 
 

@@ -6,7 +6,7 @@ import torch
 
 from mmcdet.config import load_config, stage_config
 from mmcdet.data.sources import load_training_data
-from mmcdet.engine import distributed
+from mmcdet.engine import distributed, gradients
 from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
 
@@ -21,6 +21,7 @@ def first_gradients(config_file, *overrides):
 
 
 def main():
+    gradients.BUCKET_SIZE = 2000  # so that toy models send several
     for config_file in sys.argv[1:]:
         torch.save(first_gradients(config_file), f"{config_file}.rank{distributed.rank()}")
 

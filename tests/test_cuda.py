@@ -1,17 +1,37 @@
-"""Each detector on a GPU: the CPU's gradients, and learning under autocast."""
+"""Each detector on a GPU. These tests need no spaCy, no pretrained weights and no network."""
 
 import json
 import statistics
+import warnings
 
+import numpy as np
 import pytest
 import torch
 from conftest import TINY_MODELS
 from rank_gradients import first_gradients
 from torch.testing import assert_close
 
+import mmcdet
 from mmcdet.cli import main
 from mmcdet.config import load_config
+from mmcdet.data.scenes import SHAPES
+from mmcdet.engine.feed import announce
 from mmcdet.engine.progress import read_metrics
+from mmcdet.text.concepts import Concept, Mention
+from mmcdet.text.names import find_name
+
+CUDA = "cuda"
+
+
+@pytest.fixture(autouse=True)
+def without_spacy(monkeypatch, tmp_path):
+    def parse(captions):
+        for caption in captions:
+            found = sorted((span, name) for name in SHAPES for span in find_name(caption, name))
+            yield [Mention(*span, (Concept(name, *span),)) for span, name in found]
+
+    monkeypatch.setattr("mmcdet.data.mentions.parse_captions", parse)
+    monkeypatch.setenv("MMCDET_CACHE", str(tmp_path / "cache"))  # which other tests must not read
 
 
 def skip_without_cuda():
@@ -26,6 +46,7 @@ def test_cuda_gives_the_cpus_losses_and_gradients(name, micro_batch, tiny_config
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # Each device has its own random generator, so nothing may be dropped out.
     no_dropout = {"MMCDET.TEACHER.DROPOUT": 0, "MODEL.ROI_BOX_HEAD.DROPOUT": 0}
+    no_dropout["MODEL.BACKBONE.CACHE_GB"] = 0  # a CPU's cache rounds the features
     config = tiny_config_file(
         name, SOLVER__AMP__ENABLED=False, SOLVER__MIXING="together", **no_dropout
     )
@@ -37,7 +58,7 @@ def test_cuda_gives_the_cpus_losses_and_gradients(name, micro_batch, tiny_config
         micro_batch,
     ]
     (scalars, gradients), (cpu_scalars, cpu_gradients) = (
-        first_gradients(config, "MODEL.DEVICE", "cuda", *limits),
+        first_gradients(config, "MODEL.DEVICE", CUDA, *limits),
         first_gradients(config),
     )
     assert scalars == pytest.approx(cpu_scalars, rel=1e-3)
@@ -52,7 +73,9 @@ def test_cuda_gives_the_cpus_losses_and_gradients(name, micro_batch, tiny_config
 def test_the_loss_falls_under_autocast(name, dtype, tiny_config_file, tmp_path):
     config = tiny_config_file(
         name,
-        MODEL__DEVICE="cuda",
+        MODEL__DEVICE=CUDA,
+        TEST__DTYPE=dtype,
+        DATALOADER__NUM_WORKERS=2,
         SOLVER__AMP__DTYPE=dtype,
         SOLVER__OPTIMIZER="AdamW",
         SOLVER__MIXING="together",
@@ -68,3 +91,47 @@ def test_the_loss_falls_under_autocast(name, dtype, tiny_config_file, tmp_path):
     assert not any(
         value.is_cuda for value in torch.load(tmp_path / "model_final.pth")["model"].values()
     )
+    assert not list(tmp_path.rglob("*.features"))
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_a_step_rarely_waits_for_the_device(name, tiny_trainer, tiny_config_file):
+    settings = {"MODEL.DEVICE": CUDA, "SOLVER.MIXING": "together"}
+    tiny_config_file(name, **settings)
+    skip_without_cuda()
+    trainer = tiny_trainer(name, **settings)
+    step = announce([share.pin_memory() for share in trainer.steps[0]])
+    trainer.take_step(step).read()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            trainer.take_step(step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message)]
+    assert len(waits) <= 12, waits
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_cuda_predicts_what_the_cpu_does(name, tiny_trainer, scene_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    tiny_trainer(name, MODEL__BACKBONE__CACHE_GB=0).save(tmp_path / "model.pth")
+    skip_without_cuda()
+
+    def best_scores(device, dtype):
+        detector = mmcdet.Detector.load(tmp_path / "model.pth", device, ["TEST.DTYPE", dtype])
+        return [found.scores[0] for found in detector(scene_folder / "val", threshold=0)]
+
+    wanted = best_scores("cpu", "float32")
+    np.testing.assert_allclose(best_scores(CUDA, "float32"), wanted, rtol=1e-3)
+    np.testing.assert_allclose(best_scores(CUDA, "auto"), wanted, rtol=0.15)
+
+
+def test_a_compiled_step_gives_the_eager_ones_losses(tiny_config_file, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    config = tiny_config_file(SOLVER__AMP__ENABLED=False, SOLVER__SOURCES=["boxes"])
+    skip_without_cuda()
+    eager, compiled = (
+        first_gradients(config, "MODEL.DEVICE", CUDA, "SOLVER.COMPILE", on) for on in (False, True)
+    )
+    assert compiled[0] == pytest.approx(eager[0], rel=1e-3)

@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -113,6 +114,30 @@ def test_the_engines_gradient_is_autograds(tiny_trainer, case, monkeypatch):
         total.item()
     )
     assert_close([weight.grad for weight in weights], list(plain))
+
+
+@pytest.mark.parametrize("case", ["c4", "atss"])
+def test_finished_gradients_are_sent_during_the_last_backward_pass(tiny_trainer, case, monkeypatch):
+    sent, sent_before_the_end = [], []
+
+    def start_adding(values):
+        sent.append((values, values.clone()))
+        return mock.Mock()
+
+    two_ranks = mock.Mock(world_size=lambda: 2, start_adding=start_adding)
+    monkeypatch.setattr("mmcdet.engine.gradients.distributed", two_ranks)
+    monkeypatch.setattr("mmcdet.engine.gradients.BUCKET_SIZE", 500)
+    trainer = tiny_trainer(CASES[case][0], SOLVER__CAPTIONS_PER_MICRO_BATCH=3, **CASES[case][1])
+    weights = [weight for weight in trainer.method.parameters() if weight.requires_grad]
+    backbone = trainer.method.detector.backbone
+    earliest = next(
+        w for w in getattr(backbone, "bottom_up", backbone).parameters() if w.requires_grad
+    )
+    earliest.register_hook(lambda _: sent_before_the_end.append(len(sent)))
+    trainer.compute_gradients(announce(trainer.steps[0]))
+    assert not any(sent_before_the_end[:-1]) and sent_before_the_end[-1] > len(sent) / 3
+    assert sum(len(values) for values, _ in sent) == sum(weight.numel() for weight in weights)
+    assert all(torch.equal(final, as_sent) for final, as_sent in sent)
 
 
 def test_a_replayed_micro_batch_gets_the_same_dropout(tiny_trainer):

@@ -1,7 +1,9 @@
 """Real processes that are killed or fail, and data with faults in it."""
 
 import contextlib
+import errno
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -45,6 +47,15 @@ def watched_destroy():
     destroy()
     print("group is freed" if group() is None else "group is kept")
 dist.destroy_process_group = watched_destroy
+if __name__ == "__main__":
+    main(sys.argv[1:])
+"""
+
+IMPATIENT = """
+import datetime, sys
+from mmcdet.cli import main
+from mmcdet.engine import distributed
+distributed.HEARTBEAT, distributed.SILENCE = (datetime.timedelta(seconds=n) for n in (0.5, 10))
 if __name__ == "__main__":
     main(sys.argv[1:])
 """
@@ -104,8 +115,11 @@ def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_conf
     assert not list(tmp_path.glob("broken/*/*.partial"))
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_sigterm_to_every_process_saves_and_a_live_run_is_locked(tiny_config_file, tmp_path, ranks):
+def test_a_signal_to_every_process_saves_and_a_live_run_is_locked(
+    tiny_config_file, tmp_path, ranks, number
+):
     config = tiny_config_file(
         SOLVER__MAX_ITER=9999, SOLVER__CHECKPOINT_PERIOD=9999, DATALOADER__NUM_WORKERS=1
     )
@@ -113,11 +127,62 @@ def test_sigterm_to_every_process_saves_and_a_live_run_is_locked(tiny_config_fil
         wait_for(process, "step 2/")
         with pytest.raises(SystemExit, match="Another run is training"):
             main(command(config, tmp_path, "--overwrite"))
-        os.killpg(process.pid, signal.SIGTERM)
+        os.killpg(process.pid, number)
         output = process.communicate(timeout=60)[0]
     step = torch.load(tmp_path / "boxes/last.pth")["training"]["step"]
     assert f"saved after step {step}." in output
-    assert "Traceback" not in output
+    assert "Traceback" not in output and process.returncode != 0
+
+
+def test_a_loader_worker_outlives_sigterm_for_as_long_as_it_is_needed(tiny_trainer, monkeypatch):
+    def signalled_read(*given):
+        signal.raise_signal(signal.SIGTERM)
+        assert signal.alarm(0) == 0
+        return read_image(*given)
+
+    monkeypatch.setattr("mmcdet.data.samples.read_image", signalled_read)
+    steps = tiny_trainer(DATALOADER__NUM_WORKERS=1).remaining_steps()
+    assert len(next(steps).shares) == 2
+    steps.close()
+    assert not multiprocessing.active_children()
+
+
+def test_a_frozen_machine_does_not_hold_the_others(tiny_config_file, tmp_path):
+    config, meeting = tiny_config_file(SOLVER__MAX_ITER=9999), (tmp_path / "meeting").as_uri()
+    (script := tmp_path / "impatient.py").write_text(IMPATIENT)
+    machine = [
+        script,
+        *command(config, tmp_path / "run", "--num-machines", 2, "--dist-url", meeting),
+    ]
+    with (
+        running(*machine, "--machine-rank", "0") as first,
+        running(*machine, "--machine-rank", "1") as second,
+    ):
+        wait_for(first, "step 2/")
+        os.killpg(second.pid, signal.SIGSTOP)
+        output = first.communicate(timeout=120)[0]
+    assert first.returncode != 0 and "is frozen" in output
+
+
+@pytest.mark.parametrize("fault", ["cut", "zeros", "full"])
+def test_a_faulty_feature_cache_changes_no_result(tiny_trainer, tmp_path, monkeypatch, fault):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("MMCDET_CACHE", str(tmp_path))
+    trainer = tiny_trainer("quick/coco_mini_best.yaml")
+    detector, (canvas,) = trainer.method.detector, trainer.steps[0][0].canvases
+    pixels = detector.images(canvas).tensor
+    wanted, files = detector.features(pixels), list(tmp_path.rglob("*.features"))
+    assert len(files) == len(canvas)
+    for file in files:
+        content = file.read_bytes()
+        file.write_bytes(content[:-200] + (bytes(100) + content[-100:]) * (fault == "zeros"))
+    if fault == "full":
+        monkeypatch.setattr(Path, "write_bytes", full_disk)
+    assert_close(detector.features(pixels), wanted, atol=0, rtol=0)
+    if fault != "full":
+        assert files[-1].read_bytes() == content
 
 
 def test_a_late_step_reads_only_its_own_images(tiny_trainer, monkeypatch):

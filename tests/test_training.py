@@ -80,6 +80,15 @@ def test_stage_2_starts_from_stage_1s_teacher(config, run, tmp_path):
     assert_close(after["training"]["extras"], before["training"]["extras"])
 
 
+def test_a_random_teacher_is_never_distilled(config, run, tmp_path):
+    for name, start, distils in (("a", "model_final.pth", False), ("b", "stage2/last.pth", True)):
+        onward = ["STAGES", "[boxes, stage2]", "MODEL.WEIGHTS", run / start, "SOLVER.MAX_ITER", 1]
+        train(config, tmp_path / name, *onward)
+        train(config, tmp_path / name, "--resume", *onward, "STAGE.stage2.SOLVER.MAX_ITER", 2)
+        rows = read_metrics(tmp_path / name)[1:]
+        assert [("loss_mlm" in row, "loss_distill" in row) for row in rows] == [(True, distils)] * 2
+
+
 def test_a_checkpoint_alone_gives_the_runs_scores(run, scene_specs, tmp_path, monkeypatch):
     shutil.copy(run / "model_final.pth", tmp_path)
     monkeypatch.chdir(tmp_path)

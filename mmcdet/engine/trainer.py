@@ -58,6 +58,10 @@ class Trainer:
             if address and imagenet is None:
                 start = Checkpoint.read(address)
             self.method = self._build_method(start, imagenet)
+        self.idle_extras: dict[str, Any] = {}  # kept for a later stage, such as a teacher
+        self.new_extras: list[str] = []
+        if start:
+            self._restore_extras(start)
         distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
         self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
         # The model that still answers for the classes that this run does not teach.
@@ -99,14 +103,21 @@ class Trainer:
             raise UserError(
                 f"SOLVER.SOURCES: {cfg.MODEL.METHOD} cannot train on {min(unsupported)}."
             )
-        for name, weights in start.training.get("extras", {}).items() if start else ():
-            if start and name in method.extras:
-                start.restore(method.extras[name], weights)
         return method.to(device).train()
+
+    def _restore_extras(self, start: Checkpoint) -> None:
+        stored = start.training.get("extras", {})
+        for name in self.method.extras.keys() & stored.keys():
+            start.restore(self.method.extras[name], stored[name])
+        self.idle_extras = {name: stored[name] for name in stored if name not in self.method.extras}
+        self.new_extras = [name for name in self.method.extras if name not in stored]
+        self.method.start_without(self.new_extras)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.training
         self.step = state["step"]
+        self.new_extras = state.get("new_extras", [])
+        self.method.start_without(self.new_extras)
         self.solver.load_state_dict(state["solver"])
         self.unreadable |= {
             source: set(messages) for source, messages in state["unreadable"].items()
@@ -177,12 +188,14 @@ class Trainer:
     def save(self, path: Path) -> None:
         if not distributed.is_main():
             return
+        extras = self.method.extras.items()
         training: dict[str, Any] = {
             "step": self.step,
             "data": self.data.sizes,
             "unreadable": {source: sorted(known) for source, known in self.unreadable.items()},
             "solver": self.solver.state_dict(),
-            "extras": {name: extra.state_dict() for name, extra in self.method.extras.items()},
+            "extras": self.idle_extras | {name: extra.state_dict() for name, extra in extras},
+            "new_extras": self.new_extras,
             "concepts": self.method.concepts.as_dict(),
         }
         student = student_content(

@@ -6,7 +6,7 @@ the sharing between them (see mmcdet/engine/step.py).
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,6 +103,9 @@ class Method(nn.Module):
         super().train(mode)
         self.text_encoder.eval()  # a name keeps one vector
         return self
+
+    def start_without(self, extras: Collection[str]) -> None:
+        """The detector comes from a checkpoint that lacks these extras, so they are random."""
 
     def illustrate(self, sample: Sample) -> Illustration | None:
         """For the report: how this method reads one captioned picture."""

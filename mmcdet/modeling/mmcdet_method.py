@@ -1,6 +1,7 @@
 """MMC-Det: a two-stage student, taught by captions and by a fusion transformer's attention."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 
 import torch
 from detectron2.config import CfgNode
@@ -19,6 +20,8 @@ from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.teacher import FusionTeacher
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder
+
+logger = logging.getLogger(__name__)
 
 REGIONS_SHOWN = 3
 
@@ -81,6 +84,18 @@ class MMCDet(Method):
     @property
     def has_teacher(self) -> bool:
         return "teacher" in self.extras
+
+    def start_without(self, extras: Collection[str]) -> None:
+        captions = self.objectives.get("captions")
+        if "teacher" not in extras or not isinstance(captions, CaptionObjective):
+            return
+        if "distill" in captions.weights:
+            captions.weights = {k: w for k, w in captions.weights.items() if k != "distill"}
+            if not captions.weights.keys() & {"mlm", "divergence"}:
+                raise UserError("There is no teacher to distil. Start from a stage's last.pth.")
+            logger.info(
+                "The weights came with no teacher, so this stage trains one, as stage 1 does."
+            )
 
     def find_regions(self, canvas: Canvas) -> Regions:
         return self.detector.regions(canvas, self.num_regions)
