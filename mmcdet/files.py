@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Container, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +27,6 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def file_states(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """For a cache key, where there is too much to read: each file's place, size and last change."""
-    states = ((file, file.stat()) for file in files)
-    return [(str(file.absolute()), stat.st_size, stat.st_mtime_ns) for file, stat in states]
-
-
-def files_below(folder: Path, suffixes: Container[str]) -> list[Path]:
-    """Sorted, at any depth. Hidden files, such as the ._a.jpg that macOS adds, are left out."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(file for file in found if file.suffix.lower() in suffixes)
 
 
 def new_folder(kind: str) -> Path:

@@ -14,6 +14,7 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from mmcdet.config import Settings, as_overrides, load_config, stage_config, with_overrides
+from mmcdet.data.box_files import declared_splits
 from mmcdet.data.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import load_captions, load_test_boxes, load_training_boxes
 from mmcdet.data.images import UnreadableImage, upright_size
@@ -93,11 +94,20 @@ def _specs(files: OwnFiles) -> tuple[DataSpec, DataSpec, DataSpec | None]:
         captions = spec("captions", folder, captions=files.captions)
     check_present(filter(None, [train, val, captions]))
 
+    splits = declared_splits(train)
+    has_own_val = not files.val_boxes and {"train", "val"} <= set(splits)
+    if splits:
+        train = dataclasses.replace(train, split="train" if "train" in splits else "all")
+    if splits and not files.val_boxes:
+        val = dataclasses.replace(val, split="val" if has_own_val else train.split)
     whole, tested = load_test_boxes(train), load_test_boxes(val)
     _check_distinct(files.boxes, whole.class_names)
     _check_novel(files, {*whole.class_names, *tested.class_names})
     held_out = 0
-    if not files.val_boxes:
+    if has_own_val:
+        sizes = len(whole.records), len(tested.records)
+        logger.info("The data's own splits have %d pictures to train on, and %d to score.", *sizes)
+    elif not files.val_boxes:
         held_out = min(math.ceil(HELD_OUT_SHARE * len(whole.records)), MOST_HELD_OUT)
         held = hold_out(list(whole.records), held_out)[1]
         if not any(record["objects"] for record in held):

@@ -144,7 +144,7 @@ def test_caption_tables_as_people_save_them(folder, name, text, encoding):
         ("c.csv", "x,y\n1,2", "needs a header"),
         ("c.csv", 'image,caption\na.jpg,"a cat\nsub/b.png,a dog', "Close each quoted caption"),
         ("c.csv", "caption,image\na cat, asleep,a.jpg", "row 2 has 3 fields"),
-        ("c.tsv", 'image\tcaption\na.jpg\t"a cat\nasleep"', "row 3 has 1 fields"),
+        ("c.tsv", "image\tcaption\na.jpg\ta cat\nfast\nasleep", "row 4 has 1 fields"),
         ("c.jsonl", '{"image": "a.jpg", "caption": "a"}\n{"image": "a.jpg"}', "line 2"),
     ],
 )

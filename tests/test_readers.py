@@ -137,7 +137,7 @@ def test_odd_pictures_read_as_the_plain_one(tmp_path):
     plain.rotate(90, expand=True).save(tmp_path / "exif.png", exif=rotation)
     plain.convert("CMYK").save(tmp_path / "cmyk.tif")
     plain.convert("L").save(tmp_path / "grey.png")
-    plain.quantize().save(tmp_path / "palette.png")
+    plain.convert("L").convert("P").save(tmp_path / "palette.png")
     plain.convert("RGBA").save(tmp_path / "rgba.png")
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     plain.save(tmp_path / "misnamed.jpg", "png")

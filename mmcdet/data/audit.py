@@ -3,19 +3,23 @@
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from mmcdet.data.images import UnreadableImage
-from mmcdet.data.records import Dataset, Record
+from mmcdet.data.listing import stamp
+from mmcdet.data.records import Dataset, Record, RecordFile
 from mmcdet.data.samples import picture_bytes, picture_name, read_record_image
+from mmcdet.errors import UserError
 
 MOST_DECODED = 20_000  # of a larger data set, so many pictures are decoded, evenly spaced
 EDGE_TOLERANCE = 2  # pixels
+FAULTS_SHOWN = 5
 
 
 @dataclass
@@ -34,7 +38,28 @@ def audit_pictures(dataset: Dataset) -> Audit:
         for x, y, w, h in (box["bbox"] for box in objects):
             if min(w, h) <= 0 or max(-x, -y, x + w - width, y + h - height) > EDGE_TOLERANCE:
                 audit.bad_boxes.append(f"{name}: {[x, y, w, h]}")
+    indices = dataset.records.evenly_spaced(MOST_DECODED)
+    audit.unreadable = _unreadable(dataset, indices)
+    audit.counts.update({"classes": len(dataset.categories), "pictures decoded": len(indices)})
+    return audit
 
+
+def check_test_pictures(dataset: Dataset) -> None:
+    """Scoring needs every picture, so a fault should show before training. A pass is cached."""
+
+    def check() -> tuple[list[Record], dict[str, Any]]:
+        if faults := _unreadable(dataset, range(len(dataset.records))):
+            raise UserError(
+                f"{dataset.name} could not be scored: {len(faults):,} of its pictures are "
+                "unreadable.\n  " + "\n  ".join(faults[:FAULTS_SHOWN])
+            )
+        return [], {}
+
+    files = stamp(dataset.images, (record["file"] for record in dataset.records))
+    RecordFile.cached(["readable", dataset.records.path.name, files], check)
+
+
+def _unreadable(dataset: Dataset, indices: Sequence[int]) -> list[str]:
     def fault_of(index: int) -> str:
         try:
             read_record_image(dataset, dataset.records[index])
@@ -42,12 +67,9 @@ def audit_pictures(dataset: Dataset) -> Audit:
             return str(error)
         return ""
 
-    indices = dataset.records.evenly_spaced(MOST_DECODED)
     with ThreadPoolExecutor() as pool:
         faults = tqdm(pool.map(fault_of, indices), dataset.name, len(indices), False, disable=None)
-        audit.unreadable = list(filter(None, faults))
-    audit.counts.update({"classes": len(dataset.categories), "pictures decoded": len(indices)})
-    return audit
+        return list(filter(None, faults))
 
 
 def twins(test: Dataset, training: Dataset) -> Iterator[tuple[int, Record]]:

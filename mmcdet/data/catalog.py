@@ -15,10 +15,10 @@ FILE_FIELDS = ("boxes", "captions", "labels", "class_names", "hierarchy", "image
 
 # The names in Objects365 v2's files that are misspelt, by id.
 OBJECTS365_NAMES = {
-    "38": "Monitor/TV", "53": "Basket", "99": "Dining Table", "123": "Teapot",
-    "203": "Extension Cord", "229": "Hot air balloon", "290": "Hami melon", "292": "Mushroom",
-    "300": "Tape Measure/ Ruler", "308": "Camel", "314": "Meatball", "322": "Butterfly",
-    "355": "Table Tennis paddle",
+    "38": "Monitor/TV", "53": "Basket", "91": "Balloon", "99": "Dining Table", "123": "Teapot",
+    "190": "Billiards", "203": "Extension Cord", "229": "Hot air balloon", "290": "Hami melon",
+    "292": "Mushroom", "300": "Tape Measure/ Ruler", "308": "Camel", "314": "Meatball",
+    "322": "Butterfly", "351": "Noodles", "355": "Table Tennis paddle",
 }  # fmt: skip
 OBJECTS365_SUBSET = 660_000
 
@@ -39,8 +39,10 @@ class DataSpec:
     held_out: int = 0  # if not 0: so many images are for testing, and only the rest for training
     protocol: str = ""  # one of PROTOCOLS; by default that of the files' format
     labels: str = ""  # Open Images: the image-level labels
-    class_names: str = ""  # Open Images: the class descriptions
+    class_names: str = ""  # Open Images: the class descriptions. YOLO: the file with the names
     hierarchy: str = ""  # Open Images
+    split: str = ""  # of a data.yaml or VOC's ImageSets, or "all"; by default train, or val to test
+    exact_names: bool = False  # a JSON file's pictures are not looked for, which saves listing them
 
 
 def datasets_root() -> Path:
@@ -55,7 +57,7 @@ def builtin_specs() -> dict[str, DataSpec]:
         for split in odinw.SPLITS:
             files = odinw.split_files(name, root / "odinw" / folder, split)
             specs.append(DataSpec(f"odinw_{name}_{split}", str(files[0]), str(files[1])))
-    return {spec.name: spec for spec in specs}
+    return {spec.name: dataclasses.replace(spec, exact_names=True) for spec in specs}
 
 
 def _coco_specs(coco: Path) -> Iterator[DataSpec]:

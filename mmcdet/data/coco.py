@@ -6,20 +6,28 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from mmcdet.data.listing import some_of, suffix_of
 from mmcdet.data.records import Annotation, Category, Record
+from mmcdet.data.shapes import turned
+from mmcdet.data.videos import VIDEO_SUFFIXES
 from mmcdet.errors import UserError
 from mmcdet.files import read_json
 
 
 def read_instances(
-    path: Path, renamed: Mapping[str, str] | None = None, with_masks: bool = False
+    path: Path, notes: list[str], renamed: Mapping[str, str] | None = None, with_masks: bool = False
 ) -> tuple[list[Record], list[Category]]:
     """`renamed` gives new names by category id, as text."""
     content = read_json(path)
+    if isinstance(content, dict) and "shapes" in content:
+        raise UserError(f"{path} is one picture's LabelMe file. Give the folder of them all.")
     with expecting(path, "COCO instances"):
         records = image_records(path, content)
         for category in content["categories"]:
-            category["name"] = (renamed or {}).get(str(category["id"]), str(category["name"]))
+            name = (renamed or {}).get(str(category["id"]), category["name"])
+            if type(name) not in (str, int) or not str(name).strip():
+                raise UserError(f"{path}: category {category['id']} has no name. Give it one.")
+            category["name"] = str(name)
         names = {str(category["id"]): category["name"] for category in content["categories"]}
         if len(names) < len(content["categories"]):
             raise UserError(f"{path}: two categories share an id. Give each its own.")
@@ -34,7 +42,31 @@ def read_instances(
             record["objects"].append(box := annotation(path, entry, name))
             if with_masks and (outline := _outline(entry.get("segmentation"))):
                 box["mask"] = outline
+        _check_pixels(path, list(records.values()))
+        # `mmcdet predict` lists a video's frames under the video's name.
+        frames = [records.pop(str(image["id"])) for image in content["images"] if _is_frame(image)]
+        if videos := sorted({frame["file"] for frame in frames}):
+            notes.append(f"the frames of videos are left out: {some_of(videos)}.")
         return list(records.values()), _categories(path, content)
+
+
+def _is_frame(image: dict[str, Any]) -> bool:
+    return "frame" in image and suffix_of(image.get("file_name", "")) in VIDEO_SUFFIXES
+
+
+def _check_pixels(path: Path, records: list[Record]) -> None:
+    """Fractions are not scaled for the user, as they may start from a corner or from the centre."""
+    is_fractional = False
+    for record in records:
+        for box in record["objects"] if record.get("size") != [1, 1] else ():
+            if max(box["bbox"]) > 1:
+                return
+            is_fractional |= any(value % 1 for value in box["bbox"])
+    if is_fractional:
+        raise UserError(
+            f"{path}: every box lies within one pixel, so they seem to be fractions of the "
+            "picture. Write them in pixels, as [left, top, width, height]."
+        )
 
 
 def read_captions(path: Path) -> list[Record]:
@@ -62,7 +94,7 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{path} is not in the {layout} format: {error} is missing.") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"{path} is not in the {layout} format: {error}.") from error
 
 
@@ -73,10 +105,20 @@ def image_records(path: Path, content: dict[str, Any]) -> dict[str, Record]:
         if str(image["id"]) in records:
             raise UserError(f"{path}: two images have the id {image['id']!r}. Give each its own.")
         record = Record(id=image["id"], file=_file_of(image))
-        if image.get("height") and image.get("width"):
-            record["size"] = [int(image["height"]), int(image["width"])]
+        if size := picture_size(image.get("height"), image.get("width")):
+            record["size"] = size
+        if "tar_span" in image:  # as `mmcdet convert` writes a picture that lies in a shard
+            record["span"] = list(map(int, image["tar_span"]))
         records[str(image["id"])] = record
     return records
+
+
+def picture_size(height: Any, width: Any) -> list[int] | None:
+    """As a file states it. Some tools write zeros, or nothing."""
+    size = [float(height or 0), float(width or 0)]
+    if not all(0 <= side < math.inf for side in size):
+        raise ValueError(f"a picture has the size {width} x {height}, where its pixels should be")
+    return list(map(int, size)) if min(size) >= 1 else None
 
 
 def _file_of(image: dict[str, Any]) -> str:
@@ -102,7 +144,10 @@ def annotation(path: Path, entry: dict[str, Any], name: str) -> Annotation:
             "Write it as [x, y, width, height]."
         )
     area = float(entry.get("area") or box[2] * box[3])
-    return Annotation(name=name, bbox=box, area=area, crowd=bool(int(entry.get("iscrowd") or 0)))
+    found = Annotation(name=name, bbox=box, area=area, crowd=bool(int(entry.get("iscrowd") or 0)))
+    attributes = entry.get("attributes")  # CVAT gives a turned box as it was before the turn
+    is_turned = isinstance(attributes, dict) and attributes.get("rotation")
+    return turned(found, float(entry["attributes"]["rotation"])) if is_turned else found
 
 
 def _outline(segmentation: Any) -> Any:

@@ -1,35 +1,25 @@
 """From a data set's own files to cached records, for training or for testing."""
 
 import dataclasses
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import caption_tables, coco, goldg, label_folders, openimages, web
+from mmcdet.data import goldg
 from mmcdet.data.audit import twins
+from mmcdet.data.box_files import is_openimages as is_openimages
+from mmcdet.data.box_files import open_boxes
+from mmcdet.data.caption_files import no_pairs, open_captions
 from mmcdet.data.catalog import DataSpec, check_present
+from mmcdet.data.listing import warn_once
 from mmcdet.data.mentions import with_mentions
 from mmcdet.data.records import Dataset, Record, RecordFile
 from mmcdet.data.subsets import balanced_subset, hold_out
 from mmcdet.errors import UserError
-from mmcdet.files import (
-    cache_root,
-    digest,
-    file_digest,
-    read_json,
-    without_garbage_collection,
-    write_json,
-)
+from mmcdet.files import file_digest, without_garbage_collection
 from mmcdet.text.concepts import ConceptVocabulary, Mention
 from mmcdet.text.parser import PARSER_VERSION
-
-TSV_SUFFIXES = (".tsv", ".txt")
-
-
-def is_openimages(spec: DataSpec) -> bool:
-    return spec.boxes.lower().endswith(".csv")
 
 
 def load_test_boxes(spec: DataSpec, with_masks: bool = False) -> Dataset:
@@ -46,14 +36,11 @@ def load_training_boxes(
 @without_garbage_collection()
 def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks: bool) -> Dataset:
     path = _annotation_file(spec, "boxes")
+    state, read = open_boxes(spec, for_training, with_masks)
 
     def build() -> tuple[list[Record], dict[str, Any]]:
-        if path.is_dir():
-            records, categories = label_folders.read_label_folder(path, Path(spec.images))
-        elif is_openimages(spec):
-            records, categories = openimages.read_openimages(spec)
-        else:
-            records, categories = coco.read_instances(path, spec.rename, with_masks)
+        notes: list[str] = []
+        records, categories = read(notes)
         all_ids = [record["id"] for record in records]
         if spec.held_out:
             records = hold_out(records, spec.held_out)[not for_training]
@@ -83,6 +70,7 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
         images = Counter(name for r in records for name in {box["name"] for box in r["objects"]})
         boxes = Counter(box["name"] for record in records for box in record["objects"])
         if not images:
+            _warn(path, notes)
             raise UserError(f"{path} has no box of the wanted classes.")
         if for_training:  # a class with no box would only ever be a negative
             wanted = set(images)
@@ -97,6 +85,7 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
             ],
             "novel": novel,
             "left_out": left_out,
+            "notes": list(dict.fromkeys(notes)),
             "has_masks": with_masks
             and outlines <= {list, dict}
             and all("size" in record for record in records),
@@ -110,18 +99,16 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
         spec.subset,
         spec.held_out,
     ]
-    if is_openimages(spec):
-        others = [Path(file) for file in (spec.labels, spec.class_names, spec.hierarchy) if file]
-        options += [*map(file_digest, others), spec.images and str(Path(spec.images).absolute())]
-    if path.suffix.lower() in (".yaml", ".yml", ".txt", ".xml"):
-        raise UserError(f"{path}: for YOLO or VOC, give the folder of one split's label files.")
-    if path.is_dir() and (spec.rename or not spec.images):
-        raise UserError(f"{path}: YOLO and VOC labels need `images`, and take no `rename`.")
-    state = (
-        label_folders.folder_state(path, Path(spec.images)) if path.is_dir() else file_digest(path)
-    )
     key = ["boxes", state, options, keep_empty, for_training, with_masks]
-    return Dataset(spec.name, Path(spec.images), RecordFile.cached(key, build))
+    records = RecordFile.cached(key, build)
+    _warn(path, records.header["notes"])
+    return Dataset(spec.name, Path(spec.images), records)
+
+
+def _warn(path: Path, notes: Iterable[str]) -> None:
+    """Notes are kept with the index, so that a second run shows them too."""
+    for note in notes:
+        warn_once(f"{path}: {note}")
 
 
 def load_grounding(spec: DataSpec) -> Dataset:
@@ -131,33 +118,22 @@ def load_grounding(spec: DataSpec) -> Dataset:
     return Dataset(spec.name, Path(spec.images), records)
 
 
-def load_captions(spec: DataSpec) -> Dataset:
-    """Caption records with their parsed mentions. They hold no boxes."""
-    path, images = _annotation_file(spec, "captions"), Path(spec.images)
-    tally: Counter[str] = Counter()
-    read: Callable[[], Iterable[Record]]
-    if path.is_dir() or path.suffix.lower() == ".tar":
-        state: list[Any] = [web.shards_state(path), str(images.absolute())]
-        read = functools.partial(web.read_shards, path, images, tally)
-    elif (is_table := caption_tables.is_caption_table(path)) or path.suffix.lower() in TSV_SUFFIXES:
-        state = [file_digest(path), str(images.absolute()), _last_change_below(images, is_table)]
-        reader = caption_tables.read_caption_table if is_table else web.read_tsv
-        read = functools.partial(reader, path, images, tally)
-    else:
-        state, read = [file_digest(path)], functools.partial(coco.read_captions, path)
-    key = ["captions", state, PARSER_VERSION]
-    records = RecordFile.cached(key, lambda: (with_mentions(read()), {"left_out": tally}))
+def load_captions(spec: DataSpec, parse: bool = True) -> Dataset:
+    """Caption records, with their mentions if `parse`. They hold no boxes."""
+    path = _annotation_file(spec, "captions")
+    state, read = open_captions(spec)
+
+    def build() -> tuple[Iterable[Record], dict[str, Any]]:
+        tally: Counter[str] = Counter()
+        notes: list[str] = []
+        records = read(tally, notes)
+        return with_mentions(records) if parse else records, {"left_out": tally, "notes": notes}
+
+    records = RecordFile.cached(["captions", state, parse and PARSER_VERSION], build)
+    _warn(path, records.header["notes"])
     if not len(records):
-        raise UserError(
-            f"{path} has no caption with a picture in {images}. See datasets/README.md."
-        )
-    return Dataset(spec.name, images, records)
-
-
-def _last_change_below(folder: Path, in_subfolders: bool) -> int:
-    """When a file was last added or removed."""
-    folders = [parent for parent, _, _ in folder.walk()] if in_subfolders else [folder]
-    return max((parent.stat().st_mtime_ns for parent in folders), default=0)
+        raise no_pairs(spec)
+    return Dataset(spec.name, Path(spec.images), records)
 
 
 def without_pictures_of(tests: Sequence[Dataset], dataset: Dataset) -> Dataset:
@@ -189,15 +165,15 @@ def _annotation_file(spec: DataSpec, kind: str) -> Path:
 def load_concept_vocabulary(
     datasets: Sequence[Dataset], min_count: int, extra_names: Sequence[str] = ()
 ) -> ConceptVocabulary:
-    key = digest([dataset.records.path.name for dataset in datasets], min_count, extra_names)
-    path = cache_root() / "index" / f"{key}.concepts.json"
-    if not path.is_file():
+    def build() -> tuple[list[Record], dict[str, Any]]:
         captions = (
             [Mention.from_json(row) for row in mentions]
             for dataset in datasets
             for record in dataset.records
             for mentions in record["mentions"]
         )
-        found = ConceptVocabulary.from_mentions(captions, min_count, extra_names)
-        write_json(path, found.as_dict())
-    return ConceptVocabulary(**read_json(path))
+        return [], ConceptVocabulary.from_mentions(captions, min_count, extra_names).as_dict()
+
+    indices = [dataset.records.path.name for dataset in datasets]
+    key = ["concepts", indices, PARSER_VERSION, min_count, extra_names]
+    return ConceptVocabulary(**RecordFile.cached(key, build).header)

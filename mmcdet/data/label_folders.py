@@ -1,167 +1,206 @@
-"""Boxes kept in a file per picture: YOLO's .txt and Pascal VOC's .xml."""
+"""Boxes kept in a file per picture: which file is whose, and which split it is in."""
 
-import math
-import xml.etree.ElementTree as ElementTree
-from collections.abc import Sequence
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from mmcdet.data.images import IMAGE_SUFFIXES, UnreadableImage, upright_size
-from mmcdet.data.records import Annotation, Category, Record
+from mmcdet.data import drawn_shapes
+from mmcdet.data.images import IMAGE_SUFFIXES
+from mmcdet.data.listing import names_below, some_of, stamp, stem_of, suffix_of
+from mmcdet.data.picture_names import Stems, folded
+from mmcdet.data.records import Category, Record
+from mmcdet.data.yolo_rows import read_yolo
+from mmcdet.data.yolo_yaml import NAME_LISTS, Description, describe_labels, label_files
 from mmcdet.errors import UserError
-from mmcdet.files import file_states, files_below, text_lines
+from mmcdet.files import read_text, text_lines
 
-NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
-NAME_FOLDERS = 3  # the labels' own, and those above: data.yaml lies beside labels/train/
-YOLO_TOLERANCE = 0.1  # fractions may overshoot the picture by so much
-
-
-def folder_state(labels: Path, images: Path) -> list[Any]:
-    """Changes when the labels, the class names or the pictures do."""
-    files = [*files_below(labels, {".txt", ".xml"}), *_name_files(labels)]
-    files += files_below(images, IMAGE_SUFFIXES)
-    return file_states(files)
+ALL = "all"  # the split that has every picture
+YOLO, VOC, LABELME = ".txt", ".xml", ".json"
 
 
-def read_label_folder(labels: Path, images: Path) -> tuple[list[Record], list[Category]]:
-    """A label file has its picture's name. Images and VOC's classes are numbered as sorted."""
-    is_voc = bool(xml_files := files_below(labels, {".xml"}))
-    files = xml_files or [
-        file
-        for file in files_below(labels, {".txt"})
-        if file.name not in NAME_LISTS and not file.name.upper().startswith("README")
+@dataclass
+class Labels:
+    """Images, and the classes of VOC and LabelMe, are numbered as sorted."""
+
+    kind: str  # the files' suffix
+    images: Path
+    files: list[tuple[str, Path | None]]  # each picture below `images`, with its label file
+    description: Description | None = None  # YOLO's
+    notes: list[str] = field(default_factory=list)
+
+    def state(self) -> list[Any]:
+        """Changes when the labels, the class names or the pictures do."""
+        return [
+            stamp(self.images, (picture for picture, _ in self.files)),
+            stamp(Path(), (str(file) for _, file in self.files)),
+            self.description and [self.description.names, self.description.task],
+            self.notes,
+        ]
+
+    def read(self, notes: list[str]) -> tuple[list[Record], list[Category]]:
+        notes += self.notes
+        if self.description:
+            names = self.description.names
+            if not names or len(set(names.values())) < len(names):
+                raise UserError(
+                    f"{self.description.file} gives two classes one name, or has no `names`. Give "
+                    "each class its own."
+                )
+            records = read_yolo(self.files, self.images, names, self.description.task)
+            return records, [Category(id=number, name=name) for number, name in names.items()]
+        records = []
+        for number, (picture, file) in enumerate(self.files, start=1):
+            assert file is not None
+            records.append(record := Record(id=number, file=picture))
+            if self.kind == VOC:
+                drawn_shapes.add_voc(record, file)
+            else:
+                drawn_shapes.add_labelme(record, file, notes)
+        return records, drawn_shapes.sorted_categories(records)
+
+
+def yaml_splits(description: Description) -> list[str]:
+    splits = description.splits
+    if not splits:
+        raise UserError(
+            f"{description.file} lists no pictures under `train` or `val`. Add them, or give the "
+            "folder of one split's label files."
+        )
+    # Small sets name their training pictures again, and Roboflow may list an absent test set.
+    is_left_out = {
+        "val": splits.get("val") == splits.get("train"),
+        "test": not all(map(description.locate, splits.get("test", []))),
+    }
+    return [split for split in splits if not is_left_out.get(split)]
+
+
+def labels_of_yaml(description: Description, images: Path, split: str) -> Labels:
+    missing: list[str] = []
+    splits = yaml_splits(description) if split == ALL else [split]
+    pictures = sorted({p for own in splits for p in description.pictures(own, images, missing)})
+    folder = images.absolute()
+    names = [
+        p.relative_to(folder).as_posix()
+        if p.is_relative_to(folder)
+        else Path(os.path.relpath(p, folder.resolve())).as_posix()
+        for p in pictures
     ]
-    if not files:
-        raise UserError(f"{labels} has no YOLO .txt or Pascal VOC .xml files. Check the path.")
-    names = {} if is_voc else _yolo_names(labels)
-    pictures = _pictures_by_stem(images)
-    records: list[Record] = []
-    unlabelled = sorted(pictures.keys() - {_stem(file, labels) for file in files})
-    # To YOLO, a picture with no file shows no object. VOC's folder holds other tasks' pictures too.
-    for stem, file in sorted(
-        [(_stem(f, labels), f) for f in files] + [(s, None) for s in unlabelled if not is_voc]
-    ):
-        if len(pictures.get(stem, ())) != 1:
-            raise UserError(
-                f"{file or labels} needs one picture named {stem} in {images}, but there are "
-                f"{len(pictures.get(stem, ()))}. Give the folders of one split, laid out alike."
-            )
-        (picture,) = pictures[stem]
-        record = Record(id=len(records) + 1, file=picture.relative_to(images).as_posix())
-        if file and is_voc:
-            _add_voc(record, file)
-        else:
-            _add_yolo(record, file, picture, names)
-        records.append(record)
-    if is_voc:
-        found = sorted({box["name"] for record in records for box in record["objects"]})
-        names = dict(enumerate(found, start=1))
-    return records, [Category(id=number, name=name) for number, name in names.items()]
+    notes = [f"listed pictures are missing, and left out: {some_of(missing)}."] * bool(missing)
+    files = list(zip(names, label_files(pictures), strict=True))
+    return Labels(YOLO, images, files, description, notes)
 
 
-def _stem(file: Path, folder: Path) -> str:
-    return file.relative_to(folder).with_suffix("").as_posix()
-
-
-def _pictures_by_stem(images: Path) -> dict[str, list[Path]]:
-    pictures: dict[str, list[Path]] = {}
-    for file in files_below(images, IMAGE_SUFFIXES):
-        pictures.setdefault(_stem(file, images), []).append(file)
-    return pictures
-
-
-def _name_files(labels: Path) -> list[Path]:
-    """Nearest first."""
-    folders = [labels.resolve(), *labels.resolve().parents][:NAME_FOLDERS]
-    return [
-        file
+def voc_splits(labels: Path) -> dict[str, set[str]]:
+    """The folded stems that ImageSets/Main lists, in or beside `labels`."""
+    folders = [folder / "ImageSets" / "Main" for folder in (labels, labels.absolute().parent)]
+    splits = {
+        file.stem.lower(): {
+            folded(stem_of(name) if suffix_of(name) in IMAGE_SUFFIXES else name)
+            for name in filter(None, map(str.strip, text_lines(file)))
+        }
         for folder in folders
-        for file in [*sorted(folder.glob("*.y*ml")), *(folder / name for name in NAME_LISTS)]
-        if file.is_file()
-    ]
+        for file in sorted(folder.glob("[!.]*.txt"))
+        if "_" not in file.stem  # cat_train.txt is for classification
+    }
+    splits = {name: stems for name, stems in splits.items() if stems}
+    val = next((splits[n] for n in ("val", "valid", "validation", "test") if n in splits), set())
+    train = splits.get("train") or splits.get("trainval", set()) - val
+    derived = {"train": train, "val": set() if val == train else val}
+    return {name: stems for name, stems in (splits | derived).items() if stems}
 
 
-def _yolo_names(labels: Path) -> dict[int, str]:
-    for file in _name_files(labels):
-        names: Any
-        if file.name in NAME_LISTS:
-            names = [line.strip() for line in text_lines(file)]
-        else:
-            try:  # BaseLoader keeps a class called "no" or "007" as it is spelt
-                content = yaml.load(file.read_bytes(), yaml.BaseLoader)
-            except yaml.YAMLError as error:
-                raise UserError(f"{file} is not plain YAML: {error}") from error
-            names = content.get("names") if isinstance(content, dict) else None
-        if not isinstance(names, list | dict):
-            continue
-        pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        listed = {int(n): name for n, name in pairs if name and str(n).isdecimal()}
-        if len(set(map(str, listed.values()))) < len(listed):
-            raise UserError(f"{file} gives two classes one name. Merge or rename them.")
-        return listed
-    raise UserError(
-        f"{labels} has YOLO labels, but no class names. Put a data.yaml with `names`, or a "
-        "classes.txt with a name per line, in that folder or the one above."
+def label_names(labels: Path) -> tuple[Path, list[str]]:
+    """The folder that holds the label files, and all in it that may be one."""
+    if (labels / "Annotations").is_dir():  # VOC's root
+        labels = labels / "Annotations"
+    return labels, names_below(labels, {YOLO, VOC, LABELME})
+
+
+def labels_of_folder(given: Path, images: Path, split: str, class_names: str) -> Labels:
+    """A label file has its picture's name, below the same subfolders."""
+    labels, names = label_names(given)
+    pictures = names_below(images, IMAGE_SUFFIXES)
+    stems = Stems(pictures)
+    kind, notes = _kind_of(labels, names, stems), list[str]()
+    names = [name for name in names if suffix_of(name) == kind and _may_be_label(name, stems)]
+    if split != ALL:
+        listed = voc_splits(given)[split]
+        if unlabelled := sorted(listed - {folded(stem_of(name)) for name in names}):
+            notes.append(f"the {split} list has names with no label file: {some_of(unlabelled)}.")
+        names = [name for name in names if folded(stem_of(name)) in listed]
+        pictures = [name for name in pictures if folded(stem_of(name)) in listed]
+    files: dict[str, Path | None] = {}
+    orphans = []
+    for name in names:
+        own = stems.matching(stem_of(name))
+        if len(own) > 1:
+            raise _no_single_picture(labels / name, stem_of(name), images, len(own))
+        if not own:
+            orphans.append(name)
+        elif (other := files.setdefault(own[0], labels / name)) != labels / name:
+            raise UserError(f"{other} and {labels / name} are both for {own[0]}. Remove one.")
+    if orphans and not files:
+        raise _no_single_picture(labels / orphans[0], stem_of(orphans[0]), images, 0)
+    if orphans:
+        notes.append(f"label files have no picture, and are left out: {some_of(orphans)}.")
+    description = None
+    # To YOLO, a picture with no file shows no object. VOC's folder holds other tasks' pictures too.
+    if kind == YOLO:
+        files = dict.fromkeys(pictures) | files
+        description = (
+            Description.read(Path(class_names))
+            if class_names
+            else describe_labels(labels, images, notes)
+        )
+    in_order = sorted(files.items(), key=lambda pair: stem_of(pair[0]))
+    return Labels(kind, images, in_order, description, notes)
+
+
+def _no_single_picture(file: Path, stem: str, images: Path, count: int) -> UserError:
+    return UserError(
+        f"{file} needs one picture named {stem} in {images}, but there are {count}. Give the "
+        "folders of one split, laid out alike."
     )
 
 
-def _add_yolo(record: Record, file: Path | None, picture: Path, names: dict[int, str]) -> None:
-    from globox import BoundingBox
+def _may_be_label(name: str, pictures: Stems) -> bool:
+    base = name.rpartition("/")[2]
+    is_other = base in NAME_LISTS or base.upper().startswith("README")
+    return not is_other or bool(pictures.matching(stem_of(name)))
 
-    record["objects"] = []
-    try:
-        height, width = record["size"] = upright_size(picture)
-    except UnreadableImage:  # it is named and counted when it is read, as in any other format
-        height, width = record["size"] = [1, 1]
-    for number, line in enumerate(text_lines(file) if file else (), start=1):
-        if not line.strip():
-            continue
-        try:
-            label, *values = map(float, line.split())
-            is_polygon = len(values) >= 6 and len(values) % 2 == 0
-            is_known = label in names and (is_polygon or len(values) in (4, 5))
-            in_range = all(-YOLO_TOLERANCE <= value <= 1 + YOLO_TOLERANCE for value in values)
-        except ValueError:
-            is_known = in_range = False
-        if not (is_known and in_range and (is_polygon or min(values[2:]) >= 0)):
+
+def _is_prose(file: Path) -> bool:
+    return any(word.isalpha() for word in read_text(file).split())
+
+
+def _kind_of(labels: Path, names: list[str], pictures: Stems) -> str:
+    """A tool may save each picture's labels in several formats. One format has to have them all."""
+    kinds = {
+        kind: [name for name in names if suffix_of(name) == kind and _may_be_label(name, pictures)]
+        for kind in (VOC, LABELME, YOLO)
+    }
+    paired = {
+        kind: [name for name in own if pictures.matching(stem_of(name))]
+        for kind, own in kinds.items()
+    }
+    if not any(
+        drawn_shapes.is_labelme(labels / n) for n in (paired[LABELME] or kinds[LABELME])[:1]
+    ):
+        kinds[LABELME] = paired[LABELME] = []
+    if (paired[VOC] or paired[LABELME]) and any(_is_prose(labels / n) for n in paired[YOLO][:1]):
+        kinds[YOLO] = paired[YOLO] = []  # the pictures' captions
+    stems = {kind: {folded(stem_of(name)) for name in own} for kind, own in paired.items()}
+    kind = max(kinds, key=lambda kind: (len(stems[kind]), bool(kinds[kind])))
+    if not kinds[kind]:
+        raise UserError(
+            f"{labels} has no YOLO .txt, Pascal VOC .xml or LabelMe .json files. Check the path. "
+            "For COCO, give the file itself."
+        )
+    for other, own in paired.items():
+        if extra := [name for name in own if folded(stem_of(name)) not in stems[kind]]:
             raise UserError(
-                f"{file}, line {number}: expected one of the class numbers 0 to {len(names) - 1}, "
-                "then x, y, width and height as fractions of the picture, with spaces between."
+                f"{labels} mixes {kind} and {other} labels: {extra[0]} has no {kind} twin. Save "
+                "them all in one format."
             )
-        if is_polygon:
-            xs, ys = [x * width for x in values[::2]], [y * height for y in values[1::2]]
-            box = _annotation(names[int(label)], (min(xs), min(ys), max(xs), max(ys)))
-            box["mask"] = [[value for point in zip(xs, ys, strict=True) for value in point]]
-        else:
-            corners = BoundingBox.from_yolo_v5(line, image_size=(width, height)).ltrb
-            box = _annotation(names[int(label)], corners)
-        record["objects"].append(box)
-
-
-def _add_voc(record: Record, file: Path) -> None:
-    """A difficult object is neither trained on nor counted, like a COCO crowd."""
-    from globox import BoundingBox
-    from globox.errors import ParsingError
-
-    try:
-        root = ElementTree.parse(file).getroot()
-        record["objects"] = []
-        for node in root.findall("object"):
-            box = BoundingBox.from_xml(node)
-            is_difficult = (node.findtext("difficult") or "").strip() == "1"
-            record["objects"].append(_annotation(box.label.strip(), box.ltrb, is_difficult))
-        size = [int(float(root.findtext(f"size/{side}") or 0)) for side in ("height", "width")]
-    except (ElementTree.ParseError, ParsingError, ValueError, AssertionError) as error:
-        raise UserError(f"{file} is not a Pascal VOC annotation: {error}") from error
-    if all(size):  # labelImg sometimes writes zeros
-        record["size"] = size
-
-
-def _annotation(name: str, corners: Sequence[float], crowd: bool = False) -> Annotation:
-    left, top, right, bottom = corners
-    if not name or not all(map(math.isfinite, corners)):
-        raise ValueError("an object lacks its name or a corner.")
-    width, height = right - left, bottom - top
-    return Annotation(name=name, bbox=[left, top, width, height], area=width * height, crowd=crowd)
+    return kind

@@ -1,6 +1,7 @@
 """Open Images' CSV files and class hierarchy, expanded as its challenge scores them."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from mmcdet.files import read_json, text_lines
 from mmcdet.text.names import normalize_name
 
 Relatives = dict[str, set[str]]  # by class name; each set holds the class itself too
+
+# The challenge calls these "Mouse" and "Bench", as it does the animal and the seat.
+LATER_NAMES = {"/m/020lf": "Computer mouse", "/m/076lb9": "Training bench"}
 
 
 def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
@@ -56,7 +60,9 @@ def read_openimages(spec: DataSpec) -> tuple[list[Record], list[Category]]:
     with expecting(Path(spec.labels), "Open Images labels"):
         for record, name, row in rows_of(spec.labels):
             relatives = ancestors if float(row["Confidence"]) else descendants
-            record["verified"] = sorted({*record["verified"], *relatives[name]})
+            record["verified"] += relatives[name]
+    for record in records.values():
+        record["verified"] = sorted(set(record["verified"]))
     categories = [Category(id=row, name=name) for row, name in enumerate(labels.values(), start=1)]
     return list(records.values()), categories
 
@@ -70,8 +76,10 @@ def _class_names(path: Path) -> dict[str, str]:
     with expecting(path, "Open Images class list"):
         rows = [(label, name) for label, name, *_ in csv.reader(_lines(path))]
     names = dict(rows[1:] if rows and not rows[0][0].startswith("/") else rows)
-    if len(set(names.values())) < len(names):
-        raise UserError(f"{path} gives two classes one name. Rename one of them.")
+    uses = Counter(names.values())
+    names |= {label: name for label, name in LATER_NAMES.items() if uses[names.get(label, "")] > 1}
+    if twins := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise UserError(f"{path} gives two classes one name, {twins[0]!r}. Rename one of them.")
     return names
 
 

@@ -3,6 +3,7 @@
 Every process on a machine shares that one copy, so loader workers add no memory.
 """
 
+import itertools
 import json
 import mmap
 from array import array
@@ -14,9 +15,11 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from mmcdet.files import cache_root, digest, replacing
+from mmcdet.data import index_cache
+from mmcdet.files import digest
 
-INDEX_VERSION = 8  # raise it when records change meaning
+INDEX_VERSION = 9  # raise it when records change meaning
+RECORDS_PER_WRITE = 256
 
 
 class Annotation(TypedDict):
@@ -31,7 +34,7 @@ class Record(TypedDict):
     id: int | str  # the data's own
     file: str  # below the data set's image folder
     span: NotRequired[list[int]]  # offset and length of the picture's bytes, if `file` is a tar
-    size: NotRequired[list[int]]  # height, width that the boxes were drawn on
+    size: NotRequired[list[int]]  # height, width; of boxes, those that they were drawn on
     objects: NotRequired[list[Annotation]]
     verified: NotRequired[list[str]]  # LVIS, Open Images: looked for, besides those with boxes
     partial: NotRequired[list[str]]  # LVIS: classes of which some objects have no box
@@ -49,26 +52,22 @@ class Category(TypedDict):
 
 
 class RecordFile:
-    """Layout: the records, a header, the int64 offsets of those, and the number of records."""
+    """Layout: the records, a header, the int64 offsets of those, and the number of records.
 
-    def __init__(self, path: Path) -> None:
+    The name of `path` is a digest of all that, so it changes when the data does, and only then.
+    """
+
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
         self.path = path
+        self._content = content  # if the cache could not take it
 
     @classmethod
     def cached(
         cls, key: Any, build: Callable[[], tuple[Iterable[Record], dict[str, Any]]]
     ) -> "RecordFile":
         """The file for `key`. `build` gives records and a header, which is read after them."""
-        path = cache_root() / "index" / f"{digest(INDEX_VERSION, key)}.records"
-        if not path.is_file():
-            records, header = build()
-            offsets = array("q", [0])
-            with replacing(path) as scratch, scratch.open("wb") as file:
-                for record in records:
-                    offsets.append(offsets[-1] + file.write(_encode(record)))
-                offsets.append(offsets[-1] + file.write(_encode(header)))
-                file.write(offsets.tobytes() + array("q", [len(offsets) - 2]).tobytes())
-        return cls(path)
+        name = digest(INDEX_VERSION, key)
+        return cls(*(index_cache.find(name) or index_cache.store(name, _laid_out(*build()))))
 
     @cached_property
     def header(self) -> dict[str, Any]:
@@ -87,11 +86,13 @@ class RecordFile:
         """The indices of up to `count` records."""
         return np.linspace(0, len(self) - 1, min(count, len(self))).astype(int).tolist()
 
-    def __getstate__(self) -> dict[str, Path]:
-        return {"path": self.path}  # a spawned worker maps the file again
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "_content": self._content}  # a spawned worker maps it again
 
     @cached_property
-    def _bytes(self) -> mmap.mmap:
+    def _bytes(self) -> mmap.mmap | bytes:
+        if self._content is not None:
+            return self._content
         with self.path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -102,6 +103,16 @@ class RecordFile:
 
     def _decode(self, index: int) -> Any:
         return json.loads(self._bytes[self._offsets[index] : self._offsets[index + 1]])
+
+
+def _laid_out(records: Iterable[Record], header: dict[str, Any]) -> Iterator[bytes]:
+    offsets = array("q", [0])
+    for batch in itertools.batched(itertools.chain(records, [None]), RECORDS_PER_WRITE):
+        encoded = [_encode(header if record is None else record) for record in batch]
+        for own in encoded:
+            offsets.append(offsets[-1] + len(own))
+        yield b"".join(encoded)
+    yield offsets.tobytes() + array("q", [len(offsets) - 2]).tobytes()
 
 
 def _encode(value: Any) -> bytes:

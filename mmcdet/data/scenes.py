@@ -4,9 +4,14 @@ Colour, size, place and tilt are drawn without regard to the class, and every sh
 box, so that only its outline tells what it is.
 """
 
+import atexit
 import colorsys
+import contextlib
+import functools
 import math
 import random
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +20,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from mmcdet.data.listing import names_below
 from mmcdet.errors import UserError
-from mmcdet.files import cache_root, replacing, write_json
+from mmcdet.files import cache_root, digest, file_digest, replacing, write_json
 
 SCENES_VERSION = 6  # raise it when the scenes change: they are cached
+CHECKSUM_FILE = ".checksum"
 SIDE = 128
 SMOOTHING = 3  # scenes are drawn this many times larger
 SIZES = (30, 50)
@@ -186,12 +193,33 @@ def _annotation_files(
 
 
 def cached_scenes() -> Path:
-    folder = cache_root() / f"scenes-{SCENES_VERSION}"
-    if not folder.is_dir():
-        try:
-            with replacing(folder) as scratch:
-                write_scenes(scratch)
-        except OSError:
-            if not folder.is_dir():  # otherwise, another process was quicker
-                raise
+    return _whole_scenes(cache_root() / f"scenes-{SCENES_VERSION}")
+
+
+@functools.cache
+def _whole_scenes(folder: Path) -> Path:
+    """Damaged ones are drawn again, and in a temporary folder if the cache cannot take them."""
+    if _is_whole(folder):
+        return folder
+    try:
+        with replacing(folder) as scratch:
+            write_scenes(scratch)
+            (scratch / CHECKSUM_FILE).write_text(_checksum(scratch), encoding="ascii")
+            if not _is_whole(folder):  # otherwise, another process was quicker
+                shutil.rmtree(folder, ignore_errors=True)
+    except OSError:
+        if not _is_whole(folder):
+            folder = Path(tempfile.mkdtemp(prefix="mmcdet-scenes-"))
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+            write_scenes(folder)
     return folder
+
+
+def _checksum(folder: Path) -> str:
+    return digest([(n, file_digest(folder / n)) for n in names_below(folder, {".png", ".json"})])
+
+
+def _is_whole(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / CHECKSUM_FILE).read_bytes() == _checksum(folder).encode()
+    return False

@@ -3,33 +3,34 @@
 Pictures stay where they are. Many will have gone from the web, and `tally` counts those.
 """
 
+import contextlib
 import itertools
 import json
 import os
 import re
 import tarfile
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from mmcdet.data.caption_tables import split_tsv_row
-from mmcdet.data.images import IMAGE_SUFFIXES
+from mmcdet.data.coco import picture_size
+from mmcdet.data.images import IMAGE_SUFFIXES, UnreadableImage, upright_size
+from mmcdet.data.listing import folders_below, stamp, stem_of, suffix_of
+from mmcdet.data.picture_names import Stems
 from mmcdet.data.records import Record
 from mmcdet.errors import UserError
-from mmcdet.files import file_states, read_json, text_lines
+from mmcdet.files import read_json, text_lines
 
 MAX_CAPTION_BYTES = 2**20
 _URL = re.compile(r"https?://.+|url", re.IGNORECASE)
 
 
-def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
-    """Row n, counted from 1 without any header, describes the picture `images`/n.jpg."""
-    files = {
-        Path(entry.name).stem.lstrip("0"): entry.name
-        for entry in sorted(os.scandir(images), key=lambda entry: entry.name)
-        if Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
-    }
+def read_tsv(
+    path: Path, images: Path, pictures: Sequence[str], tally: Counter[str]
+) -> Iterator[Record]:
+    """Row n, counted from 1 without any header, describes n.jpg among the `pictures`."""
+    files = {stem_of(name).lstrip("0"): name for name in pictures}
     if "" in files:
         raise UserError(
             f"{images} has the picture {files['']}, but the rows of {path} count from 1. Renumber "
@@ -49,7 +50,7 @@ def read_tsv(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
                 f"{path}, row {number}: expected a caption and a URL, with a tab between."
             )
         else:
-            yield from _record(number, files.get(str(number)), caption, tally)
+            yield from pair(number, images, files.get(str(number)), [caption], tally)
 
 
 def _split_row(line: str) -> tuple[str, str]:
@@ -62,27 +63,29 @@ def _split_row(line: str) -> tuple[str, str]:
     return " ".join(caption), fields[urls[-1]]
 
 
-def shards_below(path: Path) -> list[Path]:
-    """Tar files, and folders that hold files. `path` may itself be either."""
+def _shards(path: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Folders that hold captions, with their files' names, and tar files. `path` may be either."""
     if path.is_file():
-        return [path]
-    children = sorted(child for child in path.iterdir() if not child.name.startswith((".", "_")))
-    nested = [c for c in children if c.suffix == ".tar" or c.is_dir()]
-    return [path] * any(child.suffix.lower() == ".txt" for child in children) + [
-        shard
-        for child in nested
-        for shard in ([child] if _stats_file(child).exists() else shards_below(child))
-    ]
+        yield path, []
+        return
+    for prefix, names in sorted(folders_below(path)):
+        if "/_" in f"/{prefix}":  # img2dataset's _tmp
+            continue
+        if any(suffix_of(name) == ".txt" for name in names):
+            yield path / prefix, names
+        tars = (name for name in names if suffix_of(name) == ".tar" and not name.startswith("_"))
+        yield from ((path / prefix / name, []) for name in tars)
 
 
-def shards_state(path: Path) -> list[Any]:
-    """Changes when the shards do. img2dataset's finished folders are not looked into."""
-    state = []
-    for shard in shards_below(path):
-        is_sealed = shard.is_file() or _stats_file(shard).exists()
-        files = [shard] if is_sealed else sorted(shard.iterdir())
-        state += file_states(files)
-    return state
+def shards_state(path: Path) -> list[str]:
+    """Changes when the shards do. An edit leaves its folder's date alone, so each file is asked."""
+    states = []
+    for shard, names in _shards(path):
+        stats = _stats_file(shard)
+        if stats.exists():  # img2dataset is done with the pictures
+            names = [name for name in names if suffix_of(name) == ".txt"]
+        states += [stamp(shard.parent, [shard.name, stats.name]), stamp(shard, names)]
+    return states
 
 
 def _stats_file(shard: Path) -> Path:
@@ -91,48 +94,69 @@ def _stats_file(shard: Path) -> Path:
 
 def read_shards(path: Path, images: Path, tally: Counter[str]) -> Iterator[Record]:
     """A sample is a picture and a .txt file with one name. Files are named relative to `images`."""
-    for shard in shards_below(path):
+    for shard, names in _shards(path):
         if _stats_file(shard).exists():  # failed downloads leave no other trace
             stats = read_json(_stats_file(shard))
             tally["missing"] += stats.get("count", 0) - stats.get("successes", 0)
-        read = _read_tar if shard.is_file() else _read_folder
-        yield from read(shard, Path(os.path.relpath(shard, images)).as_posix(), tally)
+        name = Path(os.path.relpath(shard, images)).as_posix()
+        if names:
+            yield from _read_folder(shard, names, images, name, tally)
+        else:
+            yield from _read_tar(shard, name, tally)
 
 
-def _read_folder(folder: Path, name: str, tally: Counter[str]) -> Iterator[Record]:
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-    pictures = {file.stem: file.name for file in files if file.suffix.lower() in IMAGE_SUFFIXES}
+def _read_folder(
+    folder: Path, files: list[str], images: Path, name: str, tally: Counter[str]
+) -> Iterator[Record]:
+    unpaired = {file for file in files if suffix_of(file) in IMAGE_SUFFIXES}
+    pictures = Stems(sorted(unpaired))
     for file in files:
-        if file.suffix.lower() == ".txt":
-            with file.open("rb") as stream:
-                caption = _decoded(stream.read(MAX_CAPTION_BYTES + 1), str(file))
-            picture = pictures.pop(file.stem, None)
-            yield from _record(file.stem, picture and f"{name}/{picture}", caption, tally)
-    tally["uncaptioned"] += len(pictures)
+        if suffix_of(file) != ".txt":
+            continue
+        with (folder / file).open("rb") as stream:
+            caption = _decoded(stream.read(MAX_CAPTION_BYTES + 1), str(folder / file))
+        own = pictures.matching(stem_of(file)) or [stem_of(file)] * (stem_of(file) in unpaired)
+        if len(own) > 1:
+            raise UserError(f"{folder / file} fits both {own[0]} and {own[1]}. Rename one of them.")
+        unpaired.difference_update(own)
+        picture = f"{name}/{own[0]}".removeprefix("./") if own else None
+        yield from pair(stem_of(file), images, picture, [caption], tally)
+    tally["uncaptioned"] += len(unpaired)
 
 
 def _read_tar(path: Path, name: str, tally: Counter[str]) -> Iterator[Record]:
-    captions, pictures = {}, {}
+    captions, pictures, sizes = {}, {}, {}
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:
-                inner = PurePosixPath(member.name)
-                if not member.isfile() or inner.name.startswith("."):
+                if not member.isfile() or member.name.rpartition("/")[2].startswith("."):
                     continue
-                key = str(inner.with_suffix(""))
-                if inner.suffix.lower() in IMAGE_SUFFIXES:
+                key, suffix = stem_of(member.name).removeprefix("./"), suffix_of(member.name)
+                if suffix in IMAGE_SUFFIXES and member.size:
                     pictures[key] = [member.offset_data, member.size]
-                elif inner.suffix.lower() == ".txt" and (stream := archive.extractfile(member)):
-                    captions[key] = _decoded(stream.read(MAX_CAPTION_BYTES + 1), f"{path}: {inner}")
+                elif suffix in (".txt", ".json") and (stream := archive.extractfile(member)):
+                    content = stream.read(MAX_CAPTION_BYTES + 1)
+                    if suffix == ".txt":
+                        captions[key] = _decoded(content, f"{path}: {member.name}")
+                    else:
+                        sizes[key] = _stated_size(content)
     except tarfile.TarError as error:
         raise UserError(
             f"{path} is not a whole, uncompressed tar file: {error}. Fetch it again, or remove it."
         ) from error
     for key, caption in captions.items():
         span = pictures.pop(key, None)
-        for record in _record(key, name if span else None, caption, tally):
+        for record in _record(key, name if span else None, [caption], sizes.get(key), tally):
             yield record | {"span": span or []}
     tally["uncaptioned"] += len(pictures)
+
+
+def _stated_size(content: bytes) -> list[int] | None:
+    """img2dataset's .json has that of the picture as it was saved. Other tools' need not."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        facts = json.loads(content)
+        return picture_size(facts["height"], facts["width"])
+    return None
 
 
 def _decoded(text: bytes, origin: str) -> str:
@@ -144,11 +168,27 @@ def _decoded(text: bytes, origin: str) -> str:
         raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def _record(
-    key: int | str, file: str | None, caption: str, tally: Counter[str]
+def pair(
+    key: int | str, images: Path, file: str | None, captions: list[str], tally: Counter[str]
 ) -> Iterator[Record]:
-    caption = " ".join(caption.split())
-    if file and caption:
-        yield Record(id=key, file=file, captions=[caption])
+    """The record, if any. The empty file or web page of a dead link counts as missing."""
+    try:
+        size = upright_size(images / file, header_only=True) if file else None
+    except UnreadableImage:
+        file, size = None, None
+    return _record(key, file, captions, size, tally)
+
+
+def _record(
+    key: int | str,
+    file: str | None,
+    captions: list[str],
+    size: list[int] | None,
+    tally: Counter[str],
+) -> Iterator[Record]:
+    captions = list(filter(None, (" ".join(caption.split()) for caption in captions)))
+    if file and captions:
+        record = Record(id=key, file=file, captions=captions)
+        yield record | {"size": size} if size else record
     else:
         tally["uncaptioned" if file else "missing"] += 1

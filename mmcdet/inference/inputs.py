@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -13,16 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmcdet.data.images import IMAGE_SUFFIXES, UnreadableImage, read_image, upright_rgb
+from mmcdet.data.images import IMAGE_SUFFIXES, read_image, upright_rgb
+from mmcdet.data.listing import files_below
+from mmcdet.data.videos import USUAL_FRAME_RATE, VIDEO_SUFFIXES, read_frames
 from mmcdet.errors import UserError
-from mmcdet.files import files_below
-
-VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"})
-# Pillow reads these only with a plug-in. They are tried, so that none is passed over in silence.
-PHONE_SUFFIXES = frozenset({".heic", ".heif"})
-# FFmpeg goes by content, and a playlist named .mp4 would make it open other files and addresses.
-VIDEO_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts", "protocol_whitelist": "file"}
-USUAL_FRAME_RATE = Fraction(25)
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -55,7 +49,7 @@ def expand(inputs: Input | Iterable[Input]) -> Iterator[Path | Image.Image | np.
             raise UserError(f"Give paths, PIL images or NumPy arrays, not {type(given).__name__}.")
         elif not Path(given).is_dir():
             yield Path(given)
-        elif files := files_below(Path(given), IMAGE_SUFFIXES | VIDEO_SUFFIXES | PHONE_SUFFIXES):
+        elif files := files_below(Path(given), IMAGE_SUFFIXES | VIDEO_SUFFIXES):
             yield from files
         else:
             raise UserError(f"{given} has no pictures or videos. Check the path.")
@@ -63,7 +57,9 @@ def expand(inputs: Input | Iterable[Input]) -> Iterator[Path | Image.Image | np.
 
 def pictures_of(given: Path | Image.Image | np.ndarray) -> Iterator[tuple[Origin, Image.Image]]:
     if isinstance(given, Path) and given.suffix.lower() in VIDEO_SUFFIXES:
-        yield from _frames(given)
+        for number, (picture, seconds, rate) in enumerate(read_frames(given)):
+            again = functools.partial(_frame, given, number)
+            yield Origin(again, given, number, seconds, rate), picture
         return
     if isinstance(given, Path):
         origin = Origin(functools.partial(read_image, given, str(given)), given)
@@ -85,27 +81,6 @@ def _from_memory(given: Image.Image | np.ndarray) -> Image.Image:
     return upright_rgb(given)
 
 
-def _frames(path: Path) -> Generator[tuple[Origin, Image.Image]]:
-    import av
-
-    try:
-        with av.open(str(path.absolute()), options=VIDEO_OPTIONS) as video:
-            if not video.streams.video:
-                raise UnreadableImage(f"{path} holds no video. Replace the file.")
-            stream = video.streams.video[0]
-            guess = stream.guessed_rate or USUAL_FRAME_RATE
-            rate = Fraction(guess.numerator, guess.denominator)
-            for number, frame in enumerate(video.decode(stream)):
-                seconds = float(number / rate) if frame.time is None else frame.time
-                again = functools.partial(_frame, path, number)
-                # Phones store an upright film on its side, with a note to turn it.
-                picture = frame.to_image().rotate(frame.rotation, expand=True)
-                yield Origin(again, path, number, seconds, rate), picture
-    except av.FFmpegError as error:
-        cause = error.strerror
-        raise UnreadableImage(f"{path} cannot be read: {cause}. Replace the file.") from error
-
-
 def _frame(path: Path, number: int) -> Image.Image:
-    with contextlib.closing(_frames(path)) as frames:
-        return next(itertools.islice(frames, number, None))[1]
+    with contextlib.closing(read_frames(path)) as frames:
+        return next(itertools.islice(frames, number, None))[0]
