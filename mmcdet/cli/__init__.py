@@ -8,6 +8,7 @@ from pathlib import Path
 from mmcdet.cli import (
     benchmark,
     check,
+    convert,
     demo,
     evaluate,
     export,
@@ -25,6 +26,7 @@ COMMANDS = {
     "train": train,
     "predict": predict,
     "check": check,
+    "convert": convert,
     "eval": evaluate,
     "export": export,
     "odinw": odinw,
