@@ -24,6 +24,7 @@ Settings = dict[str, Any]
 # By the ends of their keys. Any other number must not be negative.
 COUNTS_FROM_ONE = ("_PERIOD", "_PER_BATCH", "_MULTIPLE_TRAIN", "_MULTIPLE_TEST", "_PER_IMAGE")
 SIGNED = ("SEED", ".BIAS")
+MOST_DETECTIONS = 50_000  # a picture, that data or a checkpoint can raise the caps to
 
 
 @dataclass(frozen=True)
@@ -92,18 +93,39 @@ def known_settings(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key in _defaults()}
 
 
+def takes_text(key: str) -> bool:
+    return isinstance(_defaults()[key], str | _Choice)
+
+
+def chosen_settings(overrides: Sequence[Any]) -> Settings:
+    """Those that `overrides` give, parsed."""
+    if len(overrides) % 2:
+        raise UserError(f"Overrides come as KEY VALUE pairs, but got: {list(overrides)}")
+    return _checked(dict(zip(overrides[::2], overrides[1::2], strict=True)), "the command line")
+
+
+def room_for(cfg: CfgNode, detections: int) -> Settings:
+    """The caps to raise, with those on proposals, for a model to give so many boxes a picture."""
+    if detections <= 0:
+        return {}
+    wanted = {"TEST.DETECTIONS_PER_IMAGE": detections}
+    settings = flatten(cfg)
+    for key in settings:
+        if key.startswith("MODEL.") and "TOPK" in key and key.endswith("_TEST"):
+            wanted[key] = detections if "POST_NMS" in key else 4 * detections
+    return {key: value for key, value in wanted.items() if value > settings[key]}
+
+
 def with_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> CfgNode:
     return _overridden(flatten(cfg), overrides)
 
 
 def _overridden(settings: Settings, overrides: Sequence[Any]) -> CfgNode:
-    if len(overrides) % 2:
-        raise UserError(f"Overrides come as KEY VALUE pairs, but got: {list(overrides)}")
-    given = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    given = chosen_settings(overrides)
     if "SOLVER.MAX_ITER" in given:  # or a config's EPOCHS would win over it
         given.setdefault("SOLVER.EPOCHS", 0)
     settings = {key: value for key, value in settings.items() if _plain_key(key) not in given}
-    return config_from_settings(settings | _checked(given, "the command line"))
+    return config_from_settings(settings | given)
 
 
 def config_from_settings(settings: Settings, origin: str = "the config") -> CfgNode:

@@ -1,8 +1,10 @@
 """Writing files safely, and the on-disk cache of derived files."""
 
 import contextlib
+import errno
 import gc
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from mmcdet.errors import UserError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_root() -> Path:
@@ -56,17 +60,60 @@ def new_folder(kind: str) -> Path:
 
 
 @contextlib.contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """As an OSError about `path`. A failed write names no file, and PyTorch wraps it in its own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not (isinstance(cause, OSError) and cause.errno in NO_ROOM):
+            cause = cause.__context__
+        if not isinstance(cause, OSError) or cause.errno is None:
+            raise
+        raise OSError(cause.errno, os.strerror(cause.errno), str(path)) from error
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` on success, so no reader sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    # Cut short, as `path` may already have the longest name that the file system allows.
+    stem = os.fsencode(path.name)[:200].decode(errors="ignore")
+    scratch = path.with_name(f".{stem}.{uuid.uuid4().hex}.partial")
     try:
-        yield scratch
-        scratch.replace(path)
+        with naming_a_full_disk(path):
+            yield scratch
+            scratch.replace(path)
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+def append_whole(file: io.FileIO, content: bytes, before: bytes = b"") -> None:
+    """All of `content` or, if the disk is full, none. The file's ending, `before`, stays."""
+    start = file.seek(-len(before), os.SEEK_END)
+    rest = memoryview(content + before)
+    try:
+        with naming_a_full_disk(Path(str(file.name))):
+            while rest:
+                rest = rest[file.write(rest) :]
+    except BaseException:
+        file.truncate(start + len(before))
+        file.seek(start)
+        file.write(before)
+        raise
+
+
+def append_to_json_list(path: Path, rows: Iterable[Any]) -> None:
+    """A row a line. The file is whole JSON after each call, and is not written again."""
+    with path.open("r+b", buffering=0) as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - 64, 0))
+        tail = file.read()
+        body = tail[: tail.rindex(b"]")].rstrip()
+        lines = ",".join(f"\n{json.dumps(row)}" for row in rows).encode()
+        is_first = start == 0 and body.strip() == b"["
+        append_whole(file, lines if is_first or not lines else b"," + lines, tail[len(body) :])
 
 
 def read_text(path: Path) -> str:

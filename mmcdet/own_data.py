@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from mmcdet.config import Settings, as_overrides, load_config, stage_config, with_overrides
+from mmcdet.config import (
+    Settings,
+    as_overrides,
+    load_config,
+    room_for,
+    stage_config,
+    with_overrides,
+)
 from mmcdet.data.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import load_captions, load_test_boxes, load_training_boxes
 from mmcdet.data.images import UnreadableImage, upright_size
@@ -22,6 +29,7 @@ from mmcdet.data.subsets import hold_out
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.errors import UserError
+from mmcdet.evaluation.protocols import crowded_cap
 from mmcdet.schedule import Amounts, fit_schedule
 from mmcdet.text.names import normalize_name
 
@@ -50,11 +58,12 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
     """A `config_file` keeps its own sizes and schedule. `overrides` have the last word."""
     start = Checkpoint.read(files.weights) if files.weights else None
     recipe = config_file or (FINE_TUNING_RECIPE if start else DEFAULT_RECIPE)
-    cfg = load_config(recipe, base=start.model_settings() if start else None)
+    cfg = load_config(recipe, base=start.model_settings(overrides) if start else None)
     asked = with_overrides(cfg, overrides)  # a mistyped key shows before any file is read
     with distributed.one_rank_first():
         train, val, captions = _specs(files)
         boxes = load_training_boxes(train)
+        crowding = max(crowded_cap(boxes), crowded_cap(load_test_boxes(val)))
         num_captions = len(load_captions(captions).records) if captions else 0
         has_polygons = cfg.MODEL.MASK_ON and load_test_boxes(train, with_masks=True).has_masks
     own: Settings = {
@@ -66,6 +75,7 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
         "DATALOADER.DROP_TEST_PICTURES": True,
         "CONCEPTS.EXTRA_NAMES": list(files.novel or []) if captions else [],
         "MODEL.MASK_ON": has_polygons,
+        **room_for(cfg, crowding),
     }
     if start:
         own |= {"MODEL.WEIGHTS": files.weights, "MODEL.KEEP_START": True}

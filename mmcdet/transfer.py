@@ -1,6 +1,7 @@
 """ODinW: one checkpoint on many small data sets, zero-shot and after fine-tuning on each."""
 
 import dataclasses
+import functools
 import logging
 import statistics
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,11 @@ from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.engine.trained import TrainedModel, testing_overrides
 from mmcdet.errors import UserError
 from mmcdet.evaluation.evaluate import evaluate_model
-from mmcdet.evaluation.report import write_report
+from mmcdet.evaluation.file_names import RESULTS
+from mmcdet.evaluation.folder import EvaluationFolder
 from mmcdet.experiment import run_experiment
 from mmcdet.files import write_json
+from mmcdet.output_folder import OutputFolder, starts_with
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +40,12 @@ def find_sets(folders: Sequence[Path]) -> dict[str, Splits]:
         raise UserError(f"{root} has none of ODinW's sets. datasets/README.md gives the layout.")
     sets: dict[str, Splits] = {name: {} for name in found}
     for name, folder in found.items():
+        protocol = "coco" if name in odinw.FOLDERS else ""  # the benchmark's sets keep its caps
         for split in odinw.SPLITS:
             images, boxes = odinw.split_files(name, folder, split)
-            sets[name][split] = DataSpec(f"{name}_{split}", str(images), str(boxes))
+            sets[name][split] = DataSpec(
+                f"{name}_{split}", str(images), str(boxes), protocol=protocol
+            )
     return sets
 
 
@@ -49,6 +55,10 @@ def summarise(scores: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
     title = "ODinW-13" if is_whole else f"mean of {len(scores)} set{'s' * (len(scores) > 1)}"
     mean = {key: statistics.mean(row[key] for row in scores.values()) for key in ("AP", "AP50")}
     return {"sets": dict(scores), title: mean}
+
+
+def _recognise_summary(folder: Path) -> list[str]:
+    return [RESULTS] * starts_with(folder / RESULTS, '{\n "zero-shot": {\n  "sets"')
 
 
 def run_odinw(
@@ -62,18 +72,29 @@ def run_odinw(
 ) -> None:
     """Without a fine-tuning `recipe`, only zero-shot."""
     check_present(s for own in sets.values() for s in (own.values() if recipe else [own["test"]]))
+    output = OutputFolder(folder, "odinw", _recognise_summary)
+    output.check([RESULTS])
+    if not (resume or overwrite):
+        output.check_unused()
     checkpoint = Checkpoint.read(weights)
     # Both scores are taken with the recipe's test settings, so that only the weights differ.
-    cfg = load_config(recipe, overrides, base=checkpoint.model_settings())
+    cfg = load_config(recipe, overrides, base=checkpoint.model_settings(overrides))
     testing = testing_overrides(cfg)
     scores: dict[str, dict[str, Any]] = {"zero-shot": {}} | ({"fine-tuned": {}} if recipe else {})
+    folders = {
+        (mode, name): EvaluationFolder(folder / name / mode, weights, [splits["test"]])
+        for mode in scores
+        for name, splits in sets.items()
+    }
+    if distributed.is_main():
+        output.record(RESULTS)
 
     def score(mode: str, name: str, path: Path) -> None:
         model = TrainedModel(path, testing)
-        test, output = sets[name]["test"], folder / name / mode
-        evaluation = evaluate_model(model, [test], output)
+        test = sets[name]["test"]
+        evaluate = functools.partial(evaluate_model, model, [test])
+        evaluation = folders[mode, name].fill(mode, evaluate)
         if distributed.is_main():
-            write_report(output, {mode: evaluation.results}, evaluation.galleries)
             result = evaluation.results[test.name]["bbox"]
             scores[mode][name] = {"AP": result["AP"], "AP50": result["AP50"], "weights": str(path)}
 
@@ -89,7 +110,7 @@ def run_odinw(
         score("zero-shot", name, weights)
     if distributed.is_main():
         summary = {mode: summarise(rows) for mode, rows in scores.items()}
-        write_json(folder / "results.json", summary, indent=1)
+        write_json(folder / RESULTS, summary, indent=1)
         for mode, result in summary.items():
             logger.info("\n%-28s %6s %6s", mode, "AP", "AP50")
             for name, row in (result.pop("sets") | result).items():

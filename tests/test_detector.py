@@ -90,8 +90,10 @@ def test_an_answer_depends_on_neither_the_last_question_nor_the_batch(name, weig
 def test_names_are_encoded_once(weights, pictures, monkeypatch):
     detector = Detector.load(weights(C4))
     encoder, asked = detector._trained.text_encoder, []
-    encode = encoder.encode_names
-    monkeypatch.setattr(encoder, "encode_names", lambda names: asked.extend(names) or encode(names))
+    encode = encoder.encode_phrases
+    monkeypatch.setattr(
+        encoder, "encode_phrases", lambda names: asked.extend(names) or encode(names)
+    )
     for classes in (A, B, A):
         detector(pictures, classes)
     assert asked == [*A, "moon"]  # the others had boxes, and are in the checkpoint
@@ -191,7 +193,7 @@ def test_predict_goes_on_past_bad_files_and_loses_nothing(weights, pictures, tmp
     with pytest.raises(SystemExit, match="--overwrite"):
         main(command)
     with pytest.raises(SystemExit, match="Some inputs lie in"):
-        main([*command, str(output), "--overwrite"])
+        main([*command, str(output / "drawn"), "--overwrite"])
     shutil.rmtree(inputs / "sub")
     main([*command, "--overwrite"])
     assert len(COCO(output / "annotations.json").imgs) == 5

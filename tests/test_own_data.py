@@ -145,8 +145,9 @@ def test_captions_are_optional(files, recipe, stages):
 )
 def test_a_mistaken_option_is_named(files, options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    given = {"--boxes": files["boxes"], "--images": files["images"]} | dict([options])
     with pytest.raises(SystemExit, match=message):
-        main(["train", "--boxes", files["boxes"], "--images", files["images"], *options])
+        main(["train", *as_overrides(given)])
     assert list(tmp_path.iterdir()) == []
 
 

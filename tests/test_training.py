@@ -159,7 +159,7 @@ def test_a_run_is_replaced_only_when_asked(config, run, tmp_path, capsys):
 
 def test_a_users_own_config_in_the_folder_is_safe(config, tmp_path):
     own = shutil.copy(config, tmp_path / "config.yaml")
-    with pytest.raises(SystemExit, match="no training run wrote"):
+    with pytest.raises(SystemExit, match=r"config\.yaml is not as `mmcdet train` wrote it"):
         train(str(own), tmp_path, "--resume")
 
 

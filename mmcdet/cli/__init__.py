@@ -17,7 +17,7 @@ from mmcdet.cli import (
     reproduce,
     train,
 )
-from mmcdet.cli.process import reporting_user_errors
+from mmcdet.cli.process import StoreOnce, reporting_user_errors
 from mmcdet.errors import require_detectron2
 
 COMMANDS = {
@@ -42,9 +42,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.register("action", None, StoreOnce)
         command.add_arguments(subparser)
     # Inputs and KEY VALUE pairs may stand on both sides of an option.
-    args, rest = parser.parse_known_args(argv)
+    with reporting_user_errors():
+        args, rest = parser.parse_known_args(argv)
     if any(word.startswith("--") for word in rest) or (
         rest and not {"overrides", "inputs"} & {*vars(args)}
     ):

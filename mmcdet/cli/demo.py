@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
 def _demo(args: argparse.Namespace) -> None:
     from mmcdet.config import describe_changes, load_config
     from mmcdet.data.scenes import NOVEL, write_scenes
+    from mmcdet.engine.run_folder import has_checkpoints, run_folder
     from mmcdet.errors import UserError
     from mmcdet.experiment import run_experiment
 
@@ -37,12 +38,10 @@ def _demo(args: argparse.Namespace) -> None:
         return
     cfg = config_of(args)
     # The same demo again goes on where it stopped. Any other run in the folder is left alone.
-    before = Path(cfg.OUTPUT_DIR) / "config.yaml"
-    resume = (
-        not args.overwrite and before.exists() and not describe_changes(load_config(before), cfg)
-    )
-    if any(before.parent.glob("*/last.pth")) and not (resume or args.overwrite):
-        raise UserError(f"{before.parent} holds another run. Add --overwrite, or use --output.")
+    folder = run_folder(cfg.OUTPUT_DIR)
+    resume = has_checkpoints(folder) and not args.overwrite
+    if resume and describe_changes(load_config(folder.path / "config.yaml"), cfg):
+        raise UserError(f"{folder.path} holds another run. Add --overwrite, or use --output.")
     results = run_experiment(cfg, resume, args.overwrite)
     logger.info("\nAP50 on unseen scenes. These classes never had a box: %s.", ", ".join(NOVEL))
     for stage, result in results.items():

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--protocol", choices=["coco", "lvis", "lvis_fixed"], help="default: the data set's own"
     )
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a new output/eval-N")
+    parser.add_argument("--overwrite", action="store_true", help="replace the scores in the folder")
     add_launch_arguments(parser)
     add_overrides(parser)
 
@@ -62,7 +64,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from mmcdet.engine import distributed
     from mmcdet.engine.trained import TrainedModel
     from mmcdet.evaluation.evaluate import evaluate_model, evaluate_predictions
-    from mmcdet.evaluation.report import write_report
+    from mmcdet.evaluation.folder import EvaluationFolder
 
     own = {"boxes": args.boxes, "images": args.images or "", "novel": args.novel or []}
     specs = list(map(resolve_spec, args.dataset or [own]))
@@ -70,14 +72,16 @@ def _evaluate(args: argparse.Namespace) -> None:
     check_present(
         dataclasses.replace(spec, images="") if args.predictions else spec for spec in specs
     )
-    folder = distributed.gather(
-        args.output or (new_folder("eval") if distributed.is_main() else Path())
-    )[0]
+    scored, runs_model = args.weights or args.predictions, bool(args.weights)
+    if args.output:
+        folder = EvaluationFolder(args.output, scored, specs, runs_model)
+        if not args.overwrite:
+            folder.output.check_unused()
     if args.predictions:
         if len(specs) > 1 or distributed.world_size() > 1:
             raise UserError("--predictions takes one data set and one process.")
         cfg = load_config(None, args.overrides)
-        evaluation = evaluate_predictions(cfg, args.predictions, specs[0], folder)
+        evaluate = functools.partial(evaluate_predictions, cfg, args.predictions, specs[0])
     else:
         model = TrainedModel(args.weights, args.overrides)
         if any(spec.captions for spec in specs) and not (
@@ -87,7 +91,8 @@ def _evaluate(args: argparse.Namespace) -> None:
                 f"{args.weights} has nothing to score on captions. "
                 "Give the last.pth of a stage that trained on them, such as stage2/last.pth."
             )
-        evaluation = evaluate_model(model, specs, folder)
-    if distributed.is_main():
-        row = (args.weights or args.predictions).name
-        write_report(folder, {row: evaluation.results}, evaluation.galleries)
+        evaluate = functools.partial(evaluate_model, model, specs)
+    if not args.output:
+        path = distributed.gather(new_folder("eval") if distributed.is_main() else Path())[0]
+        folder = EvaluationFolder(path, scored, specs, runs_model)
+    folder.fill(scored.name, evaluate)

@@ -32,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if (args.output / "config.yaml").exists():
         raise UserError(f"{args.output} holds a training run. Choose another --output.")
-    if (args.output / "results.json").exists() and not (args.resume or args.overwrite):
-        raise UserError(f"{args.output} has results. Add --overwrite, or choose another --output.")
     run_on_all_ranks(_score, args)
 
 

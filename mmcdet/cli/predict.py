@@ -1,6 +1,7 @@
 """Find named classes in pictures, folders and videos."""
 
 import argparse
+import itertools
 import sys
 from pathlib import Path
 
@@ -26,31 +27,38 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from mmcdet.inference.inputs import VIDEO_SUFFIXES, expand
-    from mmcdet.inference.outputs import DATASET, DRAWN, RESULTS, PredictionWriter
+    from mmcdet.inference.outputs import PredictionWriter, check_folder
+
+    skipped: list[str] = []
 
     def skip(error: UserError) -> None:
         tqdm.write(f"skipped: {error}", sys.stderr)
-        writer.skipped.append(str(error))
+        skipped.append(str(error))
 
     if not any(path.exists() for path in args.inputs):
         raise UserError(f"{args.inputs[0]}: no such file or folder. Check the path.")
     files = [file for file in expand(args.inputs) if isinstance(file, Path)]
     if args.output:
-        taken = [name for name in (RESULTS, DATASET, DRAWN) if (args.output / name).exists()]
-        if taken and not args.overwrite:
-            raise UserError(f"{args.output} has {taken[0]}. Add --overwrite, or choose another.")
-        if any(file.resolve().is_relative_to((args.output / DRAWN).resolve()) for file in files):
-            raise UserError(f"Some inputs lie in {args.output / DRAWN}. Choose another --output.")
+        check_folder(args.output, files, args.overwrite, draw=not args.no_drawing)
     detector = load_detector(args)
     names, _ = detector.questions(args.classes, args.threshold)
-    folder = args.output or new_folder("predict")
     total = None if any(file.suffix.lower() in VIDEO_SUFFIXES for file in files) else len(files)
-    with PredictionWriter(folder, names, draw=not args.no_drawing) as writer:
-        found = detector.stream(files, names, args.threshold, args.embeddings, on_error=skip)
-        for picture, prediction in tqdm(found, total=total, unit="picture", disable=None):
-            writer.add(picture, prediction)
-    if not writer.images:
+    found = detector.stream(files, names, args.threshold, args.embeddings, on_error=skip)
+    first = next(found, None)  # earlier predictions stay until there is a new one
+    if first is None:
         raise UserError("None of the inputs could be read.")
-    skipped = f" {len(writer.skipped):,} files were skipped." * bool(writer.skipped)
-    print(f"{writer.num_detections:,} detections in {len(writer.images):,} pictures.{skipped}")
+    folder = args.output or new_folder("predict")
+    cap, num_capped = detector.model.detections_per_image, 0
+    with PredictionWriter(folder, names, skipped, draw=not args.no_drawing) as writer:
+        pairs = itertools.chain([first], found)
+        for picture, prediction in tqdm(pairs, total=total, unit="picture", disable=None):
+            writer.add(picture, prediction)
+            num_capped += len(prediction) == cap
+    note = f" {len(skipped):,} files were skipped." * bool(skipped)
+    print(f"{writer.num_detections:,} detections in {len(writer.images):,} pictures.{note}")
+    if num_capped:
+        print(
+            f"{num_capped:,} reached this model's cap of {cap:,} boxes a picture. "
+            "--set TEST.DETECTIONS_PER_IMAGE N raises it."
+        )
     print(f"Wrote {folder}")

@@ -11,9 +11,10 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmcdet.errors import UserError
+from mmcdet.files import NO_ROOM
 
 if TYPE_CHECKING:
     from mmcdet.inference.detector import Detector
@@ -32,11 +33,33 @@ def reporting_user_errors() -> Iterator[None]:
     except OSError as error:
         if error.strerror is None:
             raise
+        if error.errno in NO_ROOM:
+            sys.exit(
+                f"error: cannot write {error.filename or 'a file'}: {error.strerror}. "
+                "Make room on its disk, or write to another."
+            )
         sys.exit(
             f"error: {error.filename or 'a file'}: {error.strerror}. Check the path and its disk."
         )
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+class StoreOnce(argparse.Action):
+    """In place of argparse's default action, which lets a second value replace the first."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if option_string and vars(self).setdefault("first", values) != values:
+            raise UserError(
+                f"{self.option_strings[0]} is given twice, but takes one value. Leave one out."
+            )
+        setattr(namespace, self.dest, values)
 
 
 def class_list(text: str) -> list[str]:
@@ -98,9 +121,9 @@ def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespa
 
 class _Console(logging.StreamHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        if not isinstance(sys.exception(), BrokenPipeError):
+        if not isinstance(sys.exception(), OSError):
             return super().handleError(record)
-        # The reader has stopped, as `head` does. The work goes on, for the sake of its files.
+        # The reader has stopped, as `head` does, or its disk is full. The work goes on.
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
         return None
 

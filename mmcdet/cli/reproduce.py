@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from mmcdet.data.catalog import check_present
     from mmcdet.data.sources import starting_files
     from mmcdet.files import replacing
+    from mmcdet.output_folder import OutputFolder, starts_with
     from mmcdet.reproduce import render
     from mmcdet.reproduce.jobs import plan_cell
 
@@ -62,13 +63,20 @@ def run(args: argparse.Namespace) -> None:
     check_present((spec for job in waiting for spec in job.inputs), weights)
     for job in jobs.values():
         job.check_reusable()
+    stem = folder / table.name.replace("/", "-")
+    openings = {f"{stem.name}.md": f"# {table.name}: ", f"{stem.name}.csv": "row,column,quoted,"}
+    written = [name for name, text in openings.items() if starts_with(folder / name, text)]
+    output = OutputFolder(folder, f"reproduce {table.name}", lambda _: written)
+    output.check(openings)
+    output.record()
     for number, command in enumerate(commands, start=1):
         print(f"\n[{number}/{len(commands)}] {shlex.join(command)}", flush=True)
         if subprocess.run([sys.executable, "-m", *command], check=False).returncode:
             raise UserError("That command failed. Mend the cause, and run this again to go on.")
 
-    figures, stem = render.measure(cells), folder / table.name.replace("/", "-")
+    figures = render.measure(cells)
     text = render.markdown(table, columns, args.scale, cells, figures)
+    output.record(*openings)
     with replacing(stem.with_suffix(".md")) as scratch:
         scratch.write_text(text, encoding="utf-8")
     render.write_csv(stem.with_suffix(".csv"), table, columns, figures)

@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--val-boxes", metavar="X", help="default: some pictures are held out")
     own.add_argument("--val-images", metavar="DIR", help="default: --images")
     own.add_argument(
-        "--weights", metavar="W", help="a checkpoint to fine-tune; it still finds what it found"
+        "--weights",
+        metavar="W",
+        help="a checkpoint to start from; tuned on --boxes, it still finds what it found",
     )
     parser.add_argument("--config-file", metavar="F", help="a path, or a name like quick/demo.yaml")
     parser.add_argument("--output", metavar="DIR", help="the same as OUTPUT_DIR DIR")
@@ -58,7 +60,7 @@ def config_of(args: argparse.Namespace) -> "CfgNode":
     options = [field.name for field in dataclasses.fields(OwnFiles)]
     given = {name: getattr(args, name) for name in options if getattr(args, name, None)}
     if args.config_file and given.keys() <= {"weights"}:
-        weights = ["MODEL.WEIGHTS", args.weights, "MODEL.KEEP_START", True] if given else []
+        weights = ["MODEL.WEIGHTS", args.weights] if given else []
         return load_config(args.config_file, weights + overrides)
     if not {"boxes", "images"} <= given.keys():
         raise UserError("Give --boxes and --images, or a --config-file without other data.")
@@ -69,21 +71,16 @@ def config_of(args: argparse.Namespace) -> "CfgNode":
 
 
 def _train(args: argparse.Namespace) -> None:
-    from mmcdet.config import stage_config
-    from mmcdet.engine.distributed import is_main
     from mmcdet.engine.imagenet import read_imagenet_weights
-    from mmcdet.evaluation.report import write_report
-    from mmcdet.experiment import evaluate_with_config, run_experiment
+    from mmcdet.experiment import evaluate_only, run_experiment
 
     cfg = config_of(args)
     if not args.eval_only:
         run_experiment(cfg, args.resume, args.overwrite)
         return
-    weights, folder = Path(cfg.OUTPUT_DIR) / "model_final.pth", Path(cfg.OUTPUT_DIR) / "eval"
+    weights = Path(cfg.OUTPUT_DIR) / "model_final.pth"
     # As in Detectron2, --resume asks for the run's own. So do weights that are only a backbone's.
     given = "" if args.resume or cfg.MODEL.WEIGHTS.endswith(".pkl") else cfg.MODEL.WEIGHTS
     if given and read_imagenet_weights(given) is None:
         weights = Path(given)
-    evaluation = evaluate_with_config(stage_config(cfg, cfg.STAGES[-1]), weights, folder)
-    if is_main():
-        write_report(folder, {weights.name: evaluation.results}, evaluation.galleries)
+    evaluate_only(cfg, weights)

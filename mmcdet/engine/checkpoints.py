@@ -1,37 +1,87 @@
 """The checkpoint format; docs/training.md describes its keys. Loading one never runs code."""
 
+import contextlib
 import os
-import pickle
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from mmcdet.config import Settings, config_from_settings, flatten, known_settings
+from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, with_overrides
+from mmcdet.engine.stored_settings import OF_ITS_MACHINE, check_harmless, stored_config
+from mmcdet.engine.tensor_files import read_tensors
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
-from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.detector import OpenVocabularyDetector, build_detector
 from mmcdet.text.encoders import ClipEncoder, TextEncoder
+from mmcdet.weight_budget import weight_budget
 
 FORMAT_VERSION = 1
 SAME_ENCODER_COSINE = 0.999
+MOST_KEPT_MODELS = 100
+OWN_CONFIG_ADVICE = "Use the config that it was trained with."
+# What layers make of sizes that are not meant for them.
+BUILDING_ERRORS = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+)
 
 
-def read_tensors(path: str | Path) -> Any:
-    """Any PyTorch file that holds only data."""
-    if not Path(path).is_file():
-        raise UserError(f"{path}: no such checkpoint. Check the path.")
-    try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
-        if "Unsupported global" in str(error):
-            raise UserError(f"{path} holds code, not only weights, and is refused.") from error
-        raise UserError(f"{path} is cut off, or is not a checkpoint. Copy it again.") from error
+class _Vocabulary(msgspec.Struct):
+    names: list[str]
+    vectors: torch.Tensor
+    references: dict[str, torch.Tensor] = {}
+
+
+class _TextEncoder(msgspec.Struct):
+    fingerprint: torch.Tensor | None
+    weights: dict[str, torch.Tensor] | None
+
+
+class _Saw(msgspec.Struct):
+    datasets: list[str]
+    boxes_of: list[str] | None
+    test_names_in_concepts: bool | None
+    boxes: dict[str, int] = {}
+    mentions: dict[str, int] = {}
+
+
+class _Layout(msgspec.Struct):
+    """Only to check a file against."""
+
+    model: dict[str, torch.Tensor]
+    config: dict[str, Any]
+    vocabulary: _Vocabulary
+    text_encoder: _TextEncoder
+    saw: _Saw
+    threshold: float | None = None
+    training: dict[str, Any] = {}
+
+
+def _check_layout(content: Any, path: Path) -> None:
+    """Of the checkpoint, and of each that it has kept."""
+    for _ in range(MOST_KEPT_MODELS):
+        vocabulary = msgspec.convert(content, _Layout).vocabulary
+        vectors = vocabulary.vectors
+        # A tensor can have a shape that is far larger than its storage.
+        is_stored = vectors.nbytes <= path.stat().st_size
+        if vectors.dim() != 2 or len(vectors) != len(vocabulary.names) or not is_stored:
+            raise msgspec.ValidationError("its class names and vectors do not go together")
+        if any(vector.shape != vectors.shape[1:] for vector in vocabulary.references.values()):
+            raise msgspec.ValidationError("its vectors differ in width")
+        if (content := content.get("earlier")) is None:
+            return
+    raise msgspec.ValidationError("it holds too many earlier models")
 
 
 @dataclass(frozen=True)
@@ -42,26 +92,81 @@ class Checkpoint:
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
         content = read_tensors(path)
-        if not isinstance(content, dict) or "format_version" not in content:
+        if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
             raise UserError(
                 f"{path} was not written by mmcdet. Give a run's model_final.pth. "
                 "One of Detic's must go through `mmcdet import-detic` first."
             )
         if content["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer mmcdet. Upgrade this one.")
+        try:
+            _check_layout(content, Path(path))
+        except msgspec.ValidationError as error:
+            raise UserError(f"{path} is not a whole checkpoint: {error}. Copy it again.") from error
         return cls(Path(path), content)
 
-    @property
+    @cached_property
     def config(self) -> CfgNode:
-        # One that names no precision was scored in float32, and keeps its results.
-        settings = {"TEST.DTYPE": "float32"} | known_settings(self.content["config"])
-        return config_from_settings(settings, str(self.path))
+        """Less its run's paths and device. To build from it, go through `build_detector`."""
+        return stored_config(self.content["config"], self.path)
 
-    def model_settings(self) -> Settings:
-        """Its config, less what belonged to its run: the data, schedule, folder and device."""
-        of_run: tuple[str, ...] = ("DATASETS.", "CONCEPTS.", "SOLVER.", "STAGE", "OUTPUT_DIR")
-        of_run += ("MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE")
+    @property
+    def earlier(self) -> "Checkpoint | None":
+        """The one that this was fine-tuned from, if it was kept."""
+        content = self.content.get("earlier")
+        return Checkpoint(self.path, content) if content else None
+
+    def model_settings(self, overrides: Sequence[Any] = ()) -> Settings:
+        """To seed a fine-tuning: its config, less its run's data and schedule.
+
+        They are checked, as are those of the models that it has kept. `overrides` are the user's.
+        """
+        chosen = chosen_settings(overrides)
+        model: Checkpoint | None = self
+        while model:
+            check_harmless(flatten(model.config) | chosen, chosen, self.path)
+            untrained = {"MODEL.TIMM.PRETRAINED": False}
+            own = {key: value for key, value in chosen.items() if key.startswith("MODEL.TIMM.")}
+            model._check_shapes(with_overrides(model.config, as_overrides(own | untrained)))
+            model = model.earlier
+        of_run = ("CONCEPTS.", "SOLVER.", "STAGE", *OF_ITS_MACHINE)
         return {key: v for key, v in flatten(self.config).items() if not key.startswith(of_run)}
+
+    def build_detector(self, cfg: CfgNode, chosen: Settings) -> OpenVocabularyDetector:
+        """With its weights, on the CPU. `cfg` is its config, but for what the user has `chosen`."""
+        check_harmless(flatten(cfg), chosen, self.path)
+        self._check_shapes(cfg)
+        with self.building():
+            detector = build_detector(cfg, self._text_width)
+        self.restore(detector, self.content["model"])
+        return detector
+
+    @property
+    def _text_width(self) -> int:
+        return self.content["vocabulary"]["vectors"].shape[1]
+
+    def _check_shapes(self, cfg: CfgNode) -> None:
+        """On a model that takes no memory. One whose layers need values has only the budget."""
+        try:
+            with self.building(), torch.device("meta"):
+                shapes = build_detector(cfg, self._text_width)
+        except UserError as error:
+            if not isinstance(error.__cause__, RuntimeError):
+                raise
+        else:
+            self._check_fit(shapes, self.content["model"])
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """For layers that are sized by its config, and are to hold its weights."""
+        start = f"{self.path} is of another architecture: its config"
+        message = f"{start} asks for far more weights than it holds. {OWN_CONFIG_ADVICE}"
+        try:
+            with weight_budget(self.path.stat().st_size, message):
+                yield
+        except BUILDING_ERRORS as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"{start} gives no model ({cause}). {OWN_CONFIG_ADVICE}") from error
 
     @property
     def training(self) -> dict[str, Any]:
@@ -84,9 +189,18 @@ class Checkpoint:
         self,
         module: nn.Module,
         weights: Mapping[str, torch.Tensor],
-        advice: str = "Use the config that it was trained with.",
+        advice: str = OWN_CONFIG_ADVICE,
     ) -> None:
         """A key that does not fit is an error."""
+        self._check_fit(module, weights, advice)
+        module.load_state_dict(weights)
+
+    def _check_fit(
+        self,
+        module: nn.Module,
+        weights: Mapping[str, torch.Tensor],
+        advice: str = OWN_CONFIG_ADVICE,
+    ) -> None:
         wanted = module.state_dict()
         faults = [f"it lacks {key}" for key in wanted if key not in weights]
         faults += [f"the model has no {key}" for key in weights if key not in wanted]
@@ -100,7 +214,6 @@ class Checkpoint:
                 f"{self.path} is of another architecture: {faults[0]} ({len(faults)} such keys). "
                 + advice
             )
-        module.load_state_dict(weights)
 
     def restore_text_encoder(self, encoder: TextEncoder) -> None:
         """Load its weights if they were trained, and refuse an encoder that is another one."""
@@ -114,7 +227,7 @@ class Checkpoint:
             self.restore(encoder, stored["weights"])
         ours, theirs, text = encoder.fingerprint(), stored["fingerprint"], self.config.TEXT
         if theirs is None:  # imported: all that is known is that it was a CLIP of this width
-            is_same = len(ours) == self.content["vocabulary"]["vectors"].shape[1]
+            is_same = len(ours) == self._text_width
             is_same &= isinstance(encoder, ClipEncoder)
         else:
             is_same = ours.shape == theirs.shape and bool(ours @ theirs >= SAME_ENCODER_COSINE)

@@ -1,14 +1,14 @@
 """Text vectors: remembered if the encoder is frozen, and divided among the ranks if it is not."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from mmcdet.data.steps import share_of
 from mmcdet.engine import distributed
+from mmcdet.engine.name_vectors import NameVectors as NameVectors
 from mmcdet.text.encoders import TextEncoder
 
 NAMES_IN_MEMORY = 1024  # beyond this many, activations are recomputed for the backward pass
@@ -47,21 +47,3 @@ class NameEmbedder:
             if len(own):
                 own.backward(gradient[rows])
         self._pending.clear()
-
-
-@dataclass
-class NameVectors:
-    """For a frozen encoder. Each name is encoded once, and the encoder is loaded only for that."""
-
-    load_encoder: Callable[[], TextEncoder]
-    device: torch.device
-    known: dict[str, torch.Tensor]  # on the CPU
-    width: int
-
-    @torch.no_grad()
-    def __call__(self, names: Sequence[str]) -> torch.Tensor:
-        """(names, width)"""
-        if new := [name for name in dict.fromkeys(names) if name not in self.known]:
-            self.known.update(zip(new, self.load_encoder().encode_names(new).cpu(), strict=True))
-        rows = [torch.zeros(0, self.width), *(self.known[name][None] for name in names)]
-        return torch.cat(rows).to(self.device)

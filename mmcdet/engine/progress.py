@@ -1,16 +1,22 @@
 """Where a stage's numbers go: the log, metrics.json and TensorBoard."""
 
 import datetime
+import io
 import json
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
+from detectron2.utils.events import EventStorage
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mmcdet.files import replacing
+from mmcdet.files import append_whole, replacing
+from mmcdet.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +43,15 @@ class Progress:
         with replacing(folder / "metrics.json") as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
         self.storage = EventStorage(offset + step)
-        self.writers = [
-            JSONWriter(str(folder / "metrics.json"), period),
-            TensorboardXWriter(str(folder), period, purge_step=offset + step),
-        ]
+        # The stock writers leave half a record on a full disk, and TensorBoard's fails in a thread.
+        events = f"events.out.tfevents.{time.time_ns()}.mmcdet"
+        OutputFolder(folder, "train").record(events)
+        self._metrics = (folder / "metrics.json").open("ab", buffering=0)
+        self._events = (folder / events).open("ab", buffering=0)
+        self._written = -1  # the last iteration in the files
+        self._add_event(file_version="brain.Event:2")
+        # TensorBoard then drops what it has of this step and later ones.
+        self._add_event(step=offset + step, session_log=SessionLog(status=SessionLog.START))
         self._last_time = time.perf_counter()
 
     def record(self, steps_done: int, scalars: Mapping[str, float]) -> None:
@@ -50,9 +61,7 @@ class Progress:
         self._last_time = now
         if steps_done % self.period and steps_done < self.num_steps:
             return
-        with self.storage:
-            for writer in self.writers:
-                writer.write()
+        self._write()
         recent = {
             name: values.median(self.period) for name, values in self.storage.histories().items()
         }
@@ -65,6 +74,26 @@ class Progress:
             "  ".join(f"{name.removeprefix('loss_')} {recent[name]:.3f}" for name in shown),
         )
 
+    def _write(self) -> None:
+        """Each scalar's median over the period, under the last iteration that had it."""
+        rows: dict[int, dict[str, float]] = defaultdict(dict)
+        for name, (value, iteration) in self.storage.latest_with_smoothing_hint(
+            self.period
+        ).items():
+            if iteration > self._written:
+                rows[iteration][name] = value
+        for iteration, row in sorted(rows.items()):
+            line = json.dumps(row | {"iteration": iteration}, sort_keys=True)
+            append_whole(self._metrics, f"{line}\n".encode())
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+            self._add_event(step=iteration, summary=Summary(value=values))
+            self._written = iteration
+
+    def _add_event(self, **fields: Any) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        append_whole(self._events, record.getvalue())
+
     def close(self) -> None:
-        for writer in self.writers:
-            writer.close()
+        self._metrics.close()
+        self._events.close()

@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 
-from mmcdet.config import as_overrides, flatten, with_overrides
+from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, room_for, with_overrides
 from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.engine.distributed import choose_device
-from mmcdet.engine.names import NameVectors
-from mmcdet.modeling.detector import build_detector
+from mmcdet.engine.name_vectors import NameVectors
 from mmcdet.modeling.method import Method, build_method
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder, build_text_encoder
@@ -33,32 +33,75 @@ def _captioned(saw: Mapping[str, Any]) -> set[str]:
 
 
 class TrainedModel:
-    def __init__(self, source: str | Path | Checkpoint, overrides: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        source: str | Path | Checkpoint,
+        overrides: Sequence[Any] = (),
+        trusted: Settings | None = None,
+    ) -> None:
+        """The checkpoint is not trusted. `overrides` are, as are stored values in `trusted`."""
         self.checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.read(source)
         content = self.checkpoint.content
-        here = ["MODEL.DEVICE", "auto", "MODEL.TIMM.PRETRAINED", False]
-        self.cfg = with_overrides(self.checkpoint.config, [*here, *overrides])
+        self._overrides = list(overrides)
+        self._chosen = (trusted or {}) | chosen_settings(overrides)
+        self.cfg = with_overrides(
+            self.checkpoint.config, ["MODEL.TIMM.PRETRAINED", False, *overrides]
+        )
         self.device = choose_device(self.cfg.MODEL.DEVICE)
         self.saw: dict[str, Any] = content["saw"]
         self.threshold: float = content.get("threshold") or UNFITTED_THRESHOLD
 
         names, vectors = content["vocabulary"]["names"], content["vocabulary"]["vectors"]
-        self.detector = build_detector(self.cfg, text_width=vectors.shape[1])
-        self.checkpoint.restore(self.detector, content["model"])
+        self.detector = self.checkpoint.build_detector(self.cfg, self._chosen)
         self.detector.to(self.device).eval()
         known = self.checkpoint.stored_vectors(self.cfg)
-        self.embed = NameVectors(lambda: self.text_encoder, self.device, known, vectors.shape[1])
+        self._vectors = NameVectors(
+            lambda: self.text_encoder, self.device, dict(known), vectors.shape[1], as_typed=True
+        )
+        # From each name that training used, and from its plain form, to the name of its vector.
+        concepts = [*self.own_names, *(self.saw["boxes_of"] or ()), *self.saw.get("mentions", ())]
+        self._trained = {plain: plain for plain in map(normalize_name, concepts)}
+        self._trained |= {normalize_name(name): name for name in names if name in known}
+        self._exact = {
+            name: name if name in known else normalize_name(name)
+            for name in (*self.detector.reference_names, *names)
+        }
         self.detector.set_training_vocabulary(names, self.embed)
+
+    def spelling(self, name: str) -> str:
+        """A name that matches a trained class or concept stands for it. Any other is as typed."""
+        trained = self._exact.get(name) or self._trained.get(normalize_name(name))
+        return trained or " ".join(name.replace("_", " ").split())
+
+    def embed(self, names: Sequence[str]) -> torch.Tensor:
+        """(names, width)"""
+        return self._vectors(list(map(self.spelling, names)))
+
+    def with_room_for(self, detections: int) -> "TrainedModel":
+        """This model, or a copy whose caps allow so many boxes a picture."""
+        if not (raised := room_for(self.cfg, detections)):
+            return self
+        return TrainedModel(self.checkpoint, self._overrides + as_overrides(raised), self._chosen)
 
     @cached_property
     def earlier(self) -> "TrainedModel | None":
         """The model that this was fine-tuned from, if it was kept. Overrides hold for it too."""
-        content, stored = self.checkpoint.content.get("earlier"), flatten(self.checkpoint.config)
-        if not content:
+        if not (kept := self.checkpoint.earlier):
             return None
+        stored = flatten(self.checkpoint.config)
         changes = {key: value for key, value in flatten(self.cfg).items() if value != stored[key]}
-        overrides = as_overrides(changes | {"MODEL.DEVICE": self.cfg.MODEL.DEVICE})
-        return TrainedModel(Checkpoint(self.checkpoint.path, content), overrides)
+        return TrainedModel(kept, as_overrides(changes), self._chosen)
+
+    def answering(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """The names that each model answers for: `this`, `earlier`, `earlier.earlier`, ..."""
+        answers = {}
+        for model, rows in self.routes(names):
+            path: list[str] = []
+            own = self
+            while own is not model and own.earlier:
+                path, own = [*path, "earlier"], own.earlier
+            answers[".".join(path) or "this"] = [names[row] for row in rows]
+        return answers
 
     @property
     def own_names(self) -> list[str]:
@@ -104,7 +147,9 @@ class TrainedModel:
         if not training:
             return None
         concepts = ConceptVocabulary(**training["concepts"])
-        method = build_method(self.cfg, self.detector, self.text_encoder, concepts)
+        encoder = self.text_encoder
+        with self.checkpoint.building():
+            method = build_method(self.cfg, self.detector, encoder, concepts)
         for name, extra in method.extras.items():
             self.checkpoint.restore(extra, training["extras"].get(name, {}))
         return method.to(self.device).eval()

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from torchvision.ops import box_iou
+from torchvision.ops import box_convert
 
 from mmcdet.data.samples import Sample
+from mmcdet.devices import send
+from mmcdet.evaluation.crowding import holding_pairs, overlaps
 from mmcdet.modeling.detector import Finder
 from mmcdet.text.concepts import concept_of
 from mmcdet.text.names import normalize_name
@@ -16,6 +19,16 @@ from mmcdet.text.names import normalize_name
 PROPOSALS = 100
 RECALL_IOU = 0.5
 CONFUSIONS_SHOWN = 3
+
+
+def _is_proposed(boxes: torch.Tensor, proposals: torch.Tensor) -> np.ndarray:
+    true, proposed = (
+        box_convert(own.double(), "xyxy", "xywh").numpy() for own in (boxes, proposals)
+    )
+    is_found = np.zeros(len(true), bool)
+    for rows, columns in holding_pairs(true, proposed):
+        is_found[rows[overlaps(true[rows], proposed[columns]) >= RECALL_IOU]] = True
+    return is_found
 
 
 @dataclass
@@ -27,16 +40,24 @@ class Diagnosis:
         return Diagnosis(self.proposed + other.proposed, self.named + other.named)
 
     def add_image(
-        self, finder: Finder, sample: Sample, names: Sequence[str], vectors: torch.Tensor
+        self,
+        finder: Finder,
+        sample: Sample,
+        names: Sequence[str],
+        vectors: torch.Tensor,
+        crowding: int = 0,
     ) -> None:
-        """Over the sample's boxes of the classes `names`, whose vectors these are."""
+        """Over the sample's boxes of the classes `names`, whose vectors these are.
+
+        In crowded data, the `crowding` best proposals count.
+        """
         asked = set(names)
         rows = [row for row, name in enumerate(sample.text.box_names) if name in asked]
         if not rows:
             return
-        boxes = sample.boxes[rows].to(vectors.device)
-        found = (box_iou(boxes, finder.proposals(vectors, PROPOSALS)) >= RECALL_IOU).any(dim=1)
-        guesses = finder.name(boxes, vectors).argmax(dim=1)
+        boxes = sample.boxes[rows]
+        guesses = finder.name(send(boxes, vectors.device), vectors).argmax(dim=1)
+        found = _is_proposed(boxes, finder.proposals(vectors, max(PROPOSALS, crowding)).cpu())
         for row, is_found, guess in zip(rows, found.tolist(), guesses.tolist(), strict=True):
             self.proposed[sample.text.box_names[row]] += is_found
             self.named[sample.text.box_names[row], names[guess]] += 1

@@ -1,7 +1,6 @@
 """Scoring a model or a predictions file on some data sets, into a folder."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +12,12 @@ from mmcdet.data.catalog import DataSpec, check_present
 from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
 from mmcdet.data.sources import leaked_classes
+from mmcdet.devices import autocast_dtype
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import Detections, read_predictions, write_predictions
+from mmcdet.evaluation.file_names import prediction_files
 from mmcdet.evaluation.gallery import Gallery, caption_gallery, detection_gallery
 from mmcdet.evaluation.inference import detect_all
 from mmcdet.evaluation.masked_concepts import score_teacher
@@ -44,9 +45,9 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
     check_present(specs)
     if len({spec.name for spec in specs}) < len(specs):
         raise UserError("Two test sets have one name. Give each its own `name`.")
-    folder.mkdir(parents=True, exist_ok=True)  # a bad path shows now, not after the inference
     evaluation = Evaluation()
     box_specs = [spec for spec in specs if not spec.captions]
+    files = prediction_files([spec.name for spec in box_specs])
     for spec in box_specs:
         with distributed.one_rank_first():
             names = load_test_boxes(spec).class_names
@@ -55,13 +56,14 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
         protocol = choose_protocol(model.cfg, spec, dataset)
         detections, diagnosis = detect_all(model, dataset, protocol)
         if distributed.is_main():
-            suffix = "_" + re.sub(r"\W", "_", spec.name) if len(box_specs) > 1 else ""
-            write_predictions(folder / f"predictions{suffix}.json", detections, dataset)
+            write_predictions(folder / files[spec.name], detections, dataset)
             _add_scores(
                 evaluation, dataset, detections, protocol, _origin(model, dataset, protocol)
             )
             evaluation.results[dataset.name] |= {
-                "threshold": fit_threshold(dataset, detections, protocol.family),
+                "threshold": fit_threshold(
+                    dataset, detections, protocol.family, protocol.per_image_and_class
+                ),
                 "diagnosis": diagnosis.by_class(dataset.class_names, model.saw),
             }
     for spec in specs:
@@ -96,6 +98,8 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
         logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
     return {
         "weights": str(model.checkpoint.path),
+        "answered_by": model.answering(dataset.class_names),
+        "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
         "image_size": [cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST],
         "detections_per_pass": protocol.per_pass,
         "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
@@ -121,7 +125,9 @@ def _add_scores(
         "classes": len(dataset.categories),
         "novel_classes": list(dataset.novel),
     }
-    result = score_detections(dataset, detections, protocol.family, dataset.has_masks)
+    result = score_detections(
+        dataset, detections, protocol.family, dataset.has_masks, protocol.per_image_and_class
+    )
     result["protocol"] = facts | origin
     evaluation.results[dataset.name] = result
     evaluation.galleries.append(detection_gallery(dataset, detections))

@@ -13,6 +13,7 @@ from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
 from mmcdet.data.sources import testing_sample_maker
 from mmcdet.data.steps import loader, share_of
+from mmcdet.devices import send
 from mmcdet.engine import distributed
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
@@ -58,7 +59,9 @@ def detect_all(
     names, diagnosis = dataset.class_names, Diagnosis()
 
     def found(model: TrainedModel, labels: list[int]) -> Iterator[Detections]:
+        model = model.with_room_for(protocol.crowding)
         cfg, asked = model.cfg, [names[label] for label in labels]
+        class_ids = send(labels, model.device)
         vectors, maker = model.embed(asked), testing_sample_maker(cfg)
         batches = list(itertools.batched(range(len(dataset.records)), cfg.TEST.IMS_PER_BATCH))
         for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
@@ -67,9 +70,9 @@ def detect_all(
                 instances = finder.find_in_passes(
                     vectors, protocol.per_pass, dataset.has_masks, protocol.classes_per_pass
                 )
-                instances.pred_classes = torch.tensor(labels)[instances.pred_classes.cpu()]
-                instances = detector_postprocess(instances.to(model.device), *sample.original_size)
-                diagnosis.add_image(finder, sample, asked, vectors)
+                instances.pred_classes = class_ids[instances.pred_classes]
+                instances = detector_postprocess(instances, *sample.original_size)
+                diagnosis.add_image(finder, sample, asked, vectors, protocol.crowding)
                 yield Detections.from_instances(index, instances)
 
     routes = model.routes(names)

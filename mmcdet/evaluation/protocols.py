@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from detectron2.config import CfgNode
 
-from mmcdet.data.catalog import DataSpec
+from mmcdet.config import MOST_DETECTIONS
+from mmcdet.data.catalog import DEMO_NAMES, DataSpec, builtin_specs
 from mmcdet.data.datasets import is_openimages
 from mmcdet.data.records import Dataset
 from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import Detections
 
+COCO_DETECTIONS = 100  # per image and class, as pycocotools counts them
 LVIS_DETECTIONS = OPENIMAGES_DETECTIONS = 300
 ROWS_BETWEEN_CAPS = 10_000_000
 FIXED_AP_CLASSES_PER_PASS = 40  # as GLIP asks for them
@@ -25,12 +27,14 @@ class Protocol:
     classes_per_pass: int | None = None
     per_image: int | None = None
     per_class: int | None = None  # over the whole data set
+    per_image_and_class: int = COCO_DETECTIONS  # that COCO's AP counts
+    crowding: int = 0  # if not 0, the data has raised the caps, and a model's must be this high
 
     def cap(self, detections: Detections) -> Detections:
         if self.per_image is not None:
-            detections = _best_of_each(detections, detections.images, self.per_image)
+            detections = best_of_each(detections, detections.images, self.per_image)
         if self.per_class is not None:
-            detections = _best_of_each(detections, detections.classes, self.per_class)
+            detections = best_of_each(detections, detections.classes, self.per_class)
         return detections
 
     def collect(self, parts: Iterable[Detections]) -> Detections:
@@ -45,9 +49,22 @@ class Protocol:
 
     def describe(self) -> dict[str, int | str]:
         caps = {"cap_per_image": self.per_image, "cap_per_class": self.per_class}
+        if self.family == "coco":
+            caps["cap_per_image_and_class"] = self.per_image_and_class
         return {"metric": self.metric} | {
             name: cap for name, cap in caps.items() if cap is not None
         }
+
+
+def follows_the_data(spec: DataSpec) -> bool:
+    """A built-in data set keeps its protocol's caps, as does any whose protocol is named."""
+    return not (spec.protocol or spec.name in DEMO_NAMES or spec.name in builtin_specs())
+
+
+def crowded_cap(dataset: Dataset, usual: int = COCO_DETECTIONS) -> int:
+    """Twice the fullest picture's boxes, to leave room for misses; 0 if the usual cap will do."""
+    most = max((len(record["objects"]) for record in dataset.records), default=0)
+    return min(2 * most, MOST_DETECTIONS) if most > usual else 0
 
 
 def choose_protocol(cfg: CfgNode, spec: DataSpec, dataset: Dataset) -> Protocol:
@@ -61,21 +78,26 @@ def choose_protocol(cfg: CfgNode, spec: DataSpec, dataset: Dataset) -> Protocol:
     name = spec.protocol or own
     if name != "coco" and not name.startswith(own):
         raise UserError(f"{spec.boxes} lacks what the protocol {name} needs. Use {own}.")
-    if name == "openimages":
-        return Protocol(
-            "Open Images AP50", name, OPENIMAGES_DETECTIONS, None, OPENIMAGES_DETECTIONS
-        )
+    is_own_data = follows_the_data(spec)
     if name == "coco":
-        return Protocol("COCO AP", "coco", cfg.TEST.DETECTIONS_PER_IMAGE)
-    if name == "lvis":
-        return Protocol("LVIS AP", "lvis", LVIS_DETECTIONS, per_image=LVIS_DETECTIONS)
+        crowding = crowded_cap(dataset) if is_own_data else 0
+        cap = max(cfg.TEST.DETECTIONS_PER_IMAGE, crowding)
+        counted = max(cap, COCO_DETECTIONS) if is_own_data else COCO_DETECTIONS
+        return Protocol("COCO AP", "coco", cap, per_image_and_class=counted, crowding=crowding)
+    if name != "lvis_fixed":
+        metric = "LVIS AP" if name == "lvis" else "Open Images AP50"
+        usual = LVIS_DETECTIONS if name == "lvis" else OPENIMAGES_DETECTIONS
+        crowding = crowded_cap(dataset, usual) if is_own_data else 0
+        cap = max(usual, crowding)
+        counted = max(crowding, COCO_DETECTIONS)
+        return Protocol(metric, name, cap, None, cap, None, counted, crowding)
     per_class = cfg.TEST.DETECTIONS_PER_CLASS
     return Protocol(
         "LVIS Fixed AP", "lvis", LVIS_DETECTIONS, FIXED_AP_CLASSES_PER_PASS, None, per_class
     )
 
 
-def _best_of_each(detections: Detections, groups: np.ndarray, count: int) -> Detections:
+def best_of_each(detections: Detections, groups: np.ndarray, count: int) -> Detections:
     """In their own order. Of equal scores, the earlier is kept."""
     sizes = np.bincount(groups)
     if sizes.max(initial=0) <= count:

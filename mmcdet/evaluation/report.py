@@ -1,6 +1,5 @@
 """report.html: one file, with no script and nothing to fetch."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,6 @@ from PIL import Image
 from mmcdet.evaluation.gallery import Gallery, data_url
 from mmcdet.files import replacing
 from mmcdet.modeling.illustration import PALETTE
-
-logger = logging.getLogger(__name__)
 
 MOST_POINTS = 300
 
@@ -53,7 +50,8 @@ def _heat_url(heat: torch.Tensor) -> str:
 
 
 def write_report(
-    folder: Path,
+    path: Path,
+    title: str,
     results: Mapping[str, Mapping[str, Any]],
     galleries: Sequence[Gallery],
     metrics: Sequence[Mapping[str, float]] = (),
@@ -76,7 +74,7 @@ def write_report(
     environment.filters["heat_url"] = _heat_url
     page = environment.get_template("report.html").render(
         palette=PALETTE,
-        title=folder.resolve().name,
+        title=title,
         results=results,
         final=list(results.values())[-1],
         galleries=[gallery for gallery in galleries if gallery.pictures],
@@ -85,6 +83,5 @@ def write_report(
         num_steps=num_steps,
         config=config,
     )
-    with replacing(folder / "report.html") as scratch:
+    with replacing(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
-    logger.info("Report: %s", folder / "report.html")

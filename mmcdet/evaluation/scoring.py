@@ -10,16 +10,25 @@ import hotcoco
 import numpy as np
 
 from mmcdet.data.records import Dataset, Record
+from mmcdet.evaluation.crowding import independent_parts
 from mmcdet.evaluation.detections import Detections
 from mmcdet.evaluation.openimages import openimages_ap50
+from mmcdet.evaluation.protocols import COCO_DETECTIONS, best_of_each
 
-COCO_DETECTIONS = 100  # per image and class, as pycocotools counts them
+CROWDED_PAIRS = 250_000  # of true and found boxes, beyond which a picture is scored in parts
 
 
 def score_detections(
-    dataset: Dataset, detections: Detections, family: str = "coco", with_masks: bool = False
+    dataset: Dataset,
+    detections: Detections,
+    family: str = "coco",
+    with_masks: bool = False,
+    cap: int = COCO_DETECTIONS,
 ) -> dict[str, Any]:
-    """`bbox`, `segm` and `per_class` of results.json. A mean over no true box is None."""
+    """`bbox`, `segm` and `per_class` of results.json. A mean over no true box is None.
+
+    COCO's AP counts the best `cap` detections of each image and class.
+    """
     if family != "coco":
         detections = verified(dataset, detections)
     if family == "openimages":
@@ -31,7 +40,7 @@ def score_detections(
     results: dict[str, Any] = {}
     per_class = {name: {} for name in dataset.class_names}
     for kind in ["bbox", "segm"] if with_masks else ["bbox"]:
-        scorer = matcher(dataset, detections, kind, is_lvis=family == "lvis")
+        scorer = matcher(dataset, detections, kind, family == "lvis", cap)
         scorer.evaluate()
         scorer.accumulate()
         assert scorer.eval is not None
@@ -72,11 +81,20 @@ def verified(dataset: Dataset, detections: Detections) -> Detections:
 
 
 def matcher(
-    dataset: Dataset, detections: Detections, kind: str = "bbox", is_lvis: bool = False
+    dataset: Dataset,
+    detections: Detections,
+    kind: str = "bbox",
+    is_lvis: bool = False,
+    cap: int = COCO_DETECTIONS,
 ) -> hotcoco.COCOeval:
-    """Ready to evaluate. Its image and category ids count from 1."""
+    """Ready to evaluate. Its image and category ids count from 1.
+
+    With a `cap` above COCO's own, its images may be parts of the data set's.
+    """
     records = list(dataset.records)
     image_ids = _ordered_ids(records)
+    if cap > COCO_DETECTIONS and kind == "bbox" and not is_lvis:
+        records, image_ids, detections = _in_parts(records, image_ids, detections, cap)
     truth = _ground_truth(dataset, records, image_ids, with_masks=kind == "segm")
     masks = list(detections.masks) if kind == "segm" else None
     areas = detections.boxes[:, 2].astype(float) * detections.boxes[:, 3]
@@ -94,15 +112,58 @@ def matcher(
     if is_lvis:  # the protocol's own caps have been applied
         found = found.cap_detections_per_image(None)
     scorer = hotcoco.COCOeval(truth, found, kind, lvis_style=is_lvis)
-    scorer.params.max_dets = [max(len(rows), 1) if is_lvis else COCO_DETECTIONS]
+    scorer.params.max_dets = [max(len(rows), 1) if is_lvis else cap]
     return scorer
 
 
+def _in_parts(
+    records: list[Record], image_ids: np.ndarray, detections: Detections, cap: int
+) -> tuple[list[Record], np.ndarray, Detections]:
+    """The same problem, with each crowded picture cut into several that share no match.
+
+    The scorer compares each true box of a picture with each found one. Parts get ids of their own.
+    """
+    pairs = np.bincount(detections.images, minlength=len(records))
+    pairs *= [len(record["objects"]) for record in records]
+    if pairs.max(initial=0) <= CROWDED_PAIRS:
+        return records, image_ids, detections
+    kinds = detections.images.astype(np.int64) * (detections.classes.max() + 1) + detections.classes
+    detections = best_of_each(detections, np.unique(kinds, return_inverse=True)[1], cap)
+    # Ties go by the picture's id and then by row, which the parts must not change.
+    detections = detections[np.lexsort([image_ids[detections.images], -detections.scores])]
+    detections.scores = _untied(detections.scores)
+    order, records = np.argsort(detections.images, kind="stable"), list(records)
+    starts = detections.images[order].searchsorted(np.arange(len(records) + 1))
+    for image in np.flatnonzero(pairs > CROWDED_PAIRS):
+        record, rows = records[image], order[starts[image] : starts[image + 1]]
+        true_parts, found_parts = independent_parts(
+            np.array([box["bbox"] for box in record["objects"]], float),
+            np.array([box["crowd"] for box in record["objects"]], bool),
+            detections.boxes[rows].astype(float),
+        )
+        parts = [
+            record | {"objects": []} for _ in range(max(true_parts.max(), found_parts.max()) + 1)
+        ]
+        for box, part in zip(record["objects"], true_parts, strict=True):
+            parts[part]["objects"].append(box)
+        detections.images[rows] = len(records) + found_parts
+        records[image] = record | {"objects": []}
+        records += parts
+    return records, np.arange(1, len(records) + 1), detections
+
+
+def _untied(scores: np.ndarray) -> np.ndarray:
+    """Falling scores, each tie raised by a few of a float's smallest steps so that it falls too."""
+    rising = scores[::-1].astype(float)
+    later_twins = np.arange(len(rising)) - rising.searchsorted(rising)
+    return (rising + later_twins * np.spacing(np.maximum(abs(rising), 1e-30)))[::-1]
+
+
 def loose_matches(
-    dataset: Dataset, detections: Detections, kind: str = "bbox"
+    dataset: Dataset, detections: Detections, kind: str = "bbox", cap: int = COCO_DETECTIONS
 ) -> dict[int, list[dict[str, Any]]]:
     """By class: pycocotools' record of each image's matching at IoU 0.5, in the order of ids."""
-    scorer = matcher(dataset, detections, kind)
+    scorer = matcher(dataset, detections, kind, cap=cap)
     scorer.params.iou_thrs = [0.5]
     scorer.params.area_rng, scorer.params.area_rng_lbl = [[0, 1e10]], ["all"]
     scorer.evaluate()

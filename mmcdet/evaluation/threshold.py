@@ -4,16 +4,19 @@ import numpy as np
 
 from mmcdet.data.records import Dataset
 from mmcdet.evaluation.detections import Detections
+from mmcdet.evaluation.protocols import COCO_DETECTIONS
 from mmcdet.evaluation.scoring import loose_matches, matched_columns, true_counts, verified
 
 CANDIDATES = np.arange(1, 100) / 100
 
 
-def fit_threshold(dataset: Dataset, detections: Detections, family: str) -> dict[str, float] | None:
+def fit_threshold(
+    dataset: Dataset, detections: Detections, family: str, cap: int = COCO_DETECTIONS
+) -> dict[str, float] | None:
     """The one with the best F1 at IoU 0.5, every class counting alike. None if nothing is found."""
     detections = detections if family == "coco" else verified(dataset, detections)
     rows = []
-    for entries in loose_matches(dataset, detections).values():
+    for entries in loose_matches(dataset, detections, cap=cap).values():
         if total := sum(true_counts(entries)):
             scores, matches, ignored = matched_columns(entries)
             shown, hits = (

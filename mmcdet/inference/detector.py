@@ -16,6 +16,7 @@ from mmcdet.data.ahead import read_ahead
 from mmcdet.data.images import UnreadableImage
 from mmcdet.data.samples import Sample
 from mmcdet.data.sources import testing_sample_maker
+from mmcdet.devices import send
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.errors import UserError
 from mmcdet.inference.drawing import draw_detections
@@ -142,23 +143,21 @@ class Detector:
         names = list(self.classes if classes is None else classes)
         if not 0 < len(names) <= MAX_CLASSES:
             raise UserError(f"Give from 1 to {MAX_CLASSES:,} class names, not {len(names):,}.")
-        first_of: dict[str, int] = {}  # "cat" and "Cats" are one class, and find an object once
-        for row, name in enumerate(names):
+        for name in names:
             if not isinstance(name, str) or not normalize_name(name):
                 raise UserError(f"{name!r} is not a class name.")
-            first_of.setdefault(normalize_name(name), row)
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
-        rows = list(first_of.values())
-        return names, [
-            Question(
-                model,
-                torch.tensor([rows[i] for i in own], device=model.device),
-                model.embed([names[rows[i]] for i in own]),
-                model.threshold if threshold is None else threshold,
-            )
-            for model, own in self._trained.routes([names[row] for row in rows])
-        ]
+        questions = []
+        for model, own in self._trained.routes(names):
+            first_of: dict[str, int] = {}  # two spellings of one class find an object once
+            for row in own:
+                first_of.setdefault(model.spelling(names[row]).lower(), row)
+            rows = list(first_of.values())
+            vectors = model.embed([names[row] for row in rows])
+            least = model.threshold if threshold is None else threshold
+            questions.append(Question(model, send(rows, model.device), vectors, least))
+        return names, questions
 
     def _prediction(
         self, parts: Sequence[Instances], names: Sequence[str], origin: Origin, embeddings: bool

@@ -12,6 +12,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import nn
 
 from mmcdet.errors import UserError
+from mmcdet.hub import announce_timm_download
 from mmcdet.modeling.feature_cache import FeatureCache
 
 
@@ -44,6 +45,7 @@ def timm_model(cfg: CfgNode, **more_options: Any) -> nn.Module:
     name, options = cfg.MODEL.TIMM.NAME, cfg.MODEL.TIMM.OPTIONS
     try:
         more_options |= dict(zip(options[::2], options[1::2], strict=True))
+        announce_timm_download(name, cfg.MODEL.TIMM.PRETRAINED)
         return timm.create_model(name, pretrained=cfg.MODEL.TIMM.PRETRAINED, **more_options)
     except (RuntimeError, OSError, TypeError, ValueError) as error:
         raise UserError(f"MODEL.TIMM: cannot load {name}: {error}") from error

@@ -92,7 +92,7 @@ def plan_cell(
     if spec not in map(resolve_spec, own_sets):
         folder, weights = runs / f"{jobs[-1].folder.name}-on-{spec.name}", _weights_of(jobs[-1])
         command = ("eval", "--weights", weights, "--dataset", spec.name, "--output", str(folder))
-        jobs.append(Job(folder, (*command, *overrides), (spec,)))
+        jobs.append(Job(folder, (*command, "--overwrite", *overrides), (spec,)))
     if scale != "full":
         kind = "bbox" if kind == "segm" and not cfg.MODEL.MASK_ON else kind
         metric = SMALL_SCALE_SCORES.get(metric, metric)

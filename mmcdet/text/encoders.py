@@ -5,26 +5,33 @@ Shapes: N texts, L tokens, D width.
 
 import functools
 import itertools
+import logging
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
 from torch import nn
+from tqdm import tqdm
 
 from mmcdet.devices import send
 from mmcdet.errors import UserError
 from mmcdet.text.names import normalize_name
+from mmcdet.text.pretrained import load_bert, load_clip
+
+logger = logging.getLogger(__name__)
 
 TokenIds = tuple[int, ...]  # without the start and end tokens
 
 CACHED_TEXTS = 20_000
 CACHE_BATCH = 4
 NAME_BATCH = 256
+PHRASE_TOKENS = {"cpu": 512, "gpu": 8192}  # in a batch of phrases, without their prompts
+PHRASES_PER_ROW = 16
+MANY_PHRASES = 200
 
 
 @dataclass
@@ -111,15 +118,51 @@ class TextEncoder(nn.Module, ABC):
         """(N, D) unit vectors. Class names and concepts both come through here."""
         vectors = [torch.zeros(0, self.width, device=self.device)]
         for batch in itertools.batched(map(normalize_name, names), NAME_BATCH):
-            name_ids = [self.tokenize(name) for name in batch]
-            prompted = [self._encode_prompted(name_ids, prompt) for prompt in self.prompts]
-            vectors.append(F.normalize(sum(prompted[1:], prompted[0]), dim=-1))
+            vectors.append(
+                self._over_prompts(list(map(self.tokenize, batch)), self._encode_prompted)
+            )
         return torch.cat(vectors)
 
-    def _encode_prompted(self, name_ids: Sequence[TokenIds], prompt: str) -> torch.Tensor:
-        before, after = map(self.tokenize, prompt.split("{}"))
-        room = max(self.max_words - len(before) - len(after), 1)
-        name_ids = [ids[:room] for ids in name_ids]
+    @torch.no_grad()
+    def encode_phrases(self, phrases: Sequence[str]) -> torch.Tensor:
+        """(N, D) unit vectors of what a user asks for, as it is spelt. Batches have no padding."""
+        if len(phrases) >= MANY_PHRASES:
+            logger.info("Encoding %s new names.", f"{len(phrases):,}")
+        ids = list(map(self.tokenize, phrases))
+        order = sorted(range(len(ids)), key=lambda row: len(ids[row]))
+        most_tokens = PHRASE_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
+        vectors = torch.zeros(len(ids), self.width, device=self.device)
+        with tqdm(total=len(ids), unit="name", leave=False, disable=None, delay=1) as progress:
+            for length, rows in itertools.groupby(order, lambda row: len(ids[row])):
+                for batch in itertools.batched(rows, max(most_tokens // (length + 2), 1)):
+                    own = self._over_prompts(
+                        [ids[row] for row in batch], self._encode_of_one_length
+                    )
+                    vectors.index_copy_(0, send(batch, self.device), own)
+                    progress.update(len(batch))
+        return vectors
+
+    def _over_prompts(
+        self,
+        name_ids: Sequence[TokenIds],
+        encode: Callable[[TokenIds, Sequence[TokenIds], TokenIds], torch.Tensor],
+    ) -> torch.Tensor:
+        prompted = []
+        for prompt in self.prompts:
+            before, after = map(self.tokenize, prompt.split("{}"))
+            room = max(self.max_words - len(before) - len(after), 1)
+            prompted.append(encode(before, [ids[:room] for ids in name_ids], after))
+        return F.normalize(sum(prompted[1:], prompted[0]), dim=-1)
+
+    def _encode_of_one_length(
+        self, before: TokenIds, name_ids: Sequence[TokenIds], after: TokenIds
+    ) -> torch.Tensor:
+        """`_encode_prompted`, for an encoder that has a quicker way."""
+        return self._encode_prompted(before, name_ids, after)
+
+    def _encode_prompted(
+        self, before: TokenIds, name_ids: Sequence[TokenIds], after: TokenIds
+    ) -> torch.Tensor:
         tokens = self.encode_for_matching([before + ids + after for ids in name_ids])
         spans = [(len(before) + 1, len(before) + 1 + len(ids)) for ids in name_ids]
         return F.normalize(self._pool(tokens, send(spans, self.device)), dim=-1)
@@ -159,20 +202,12 @@ class BertEncoder(TextEncoder):
     def __init__(
         self, model: str, states: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
     ) -> None:
-        from transformers import AutoTokenizer, BertModel, logging
-
         super().__init__(prompts, max_tokens, cache)
-        logging.set_verbosity_error()  # it would list the pre-training heads that go unused
-        logging.disable_progress_bar()
-        tokenizer = AutoTokenizer.from_pretrained(model)
+        tokenizer, bert = load_bert(model)
         self.start_id, self.end_id = tokenizer.cls_token_id, tokenizer.sep_token_id
         self.mask_id = tokenizer.mask_token_id
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.encode_special_tokens = True
-        # On a GPU, transformers would otherwise fetch compiled kernels from the Hub, and run them.
-        bert = BertModel.from_pretrained(
-            model, add_pooling_layer=False, use_kernels=False, attn_implementation="sdpa"
-        )
         self.width = bert.config.hidden_size
         self.states = states
         self.network = bert.get_input_embeddings() if states == "static" else bert
@@ -207,9 +242,7 @@ class ClipEncoder(TextEncoder):
         import open_clip
 
         super().__init__(prompts, max_tokens, cache)
-        source = f"local-dir:{model}" if Path(model).is_dir() else f"hf-hub:{model}"
-        self.network = open_clip.create_model(source)
-        del self.network.visual, self.network.logit_scale
+        self.network = load_clip(model)
         self._tokenizer = open_clip.SimpleTokenizer()
         self.start_id, self.end_id = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
         (self.mask_id,) = self._tokenizer.encode("#")
@@ -229,6 +262,29 @@ class ClipEncoder(TextEncoder):
 
     def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
         return tokens.states.take_along_dim(tokens.lengths[:, None, None] - 1, dim=1)[:, 0]
+
+    def _encode_of_one_length(
+        self, before: TokenIds, name_ids: Sequence[TokenIds], after: TokenIds
+    ) -> torch.Tensor:
+        """Attention is causal, so a prompt's start is the same for every name, and is run once.
+
+        A row has that start and then several names' endings, which see it but not each other.
+        """
+        clip, start = self.network, (self.start_id, *before)
+        endings = [(*ids, *after, self.end_id) for ids in name_ids]
+        count, length = min(len(endings), PHRASES_PER_ROW), len(endings[0])
+        endings += endings[-1:] * (-len(endings) % count)
+        rows = [sum(group, start) for group in itertools.batched(endings, count)]
+        own = range(len(start), len(start) + length)
+        positions = send([*range(len(start)), *[*own] * count], self.device)
+        owners = send([-1] * len(start) + [n for n in range(count) for _ in own], self.device)
+        is_seen = (positions[:, None] >= positions) & ((owners[:, None] == owners) | (owners < 0))
+        states = (
+            clip.token_embedding(send(rows, self.device)) + clip.positional_embedding[positions]
+        )
+        states = clip.transformer(states, attn_mask=is_seen.to(states.dtype).log())
+        ends = states[:, own[-1] :: length].flatten(0, 1)[: len(name_ids)]
+        return F.normalize((clip.ln_final(ends) @ clip.text_projection).float(), dim=-1)
 
 
 def build_text_encoder(cfg: CfgNode, device: torch.device) -> TextEncoder:
@@ -258,9 +314,12 @@ def _load(
             if kind == "bert"
             else ClipEncoder(model, prompts, max_tokens, cache)
         )
-    except (OSError, ValueError, RuntimeError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # the Hub's, safetensors' and the configs' share no other base
+        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"TEXT.MODEL: cannot load {model} as {kind}: {str(error).splitlines()[0]}"
+            f"TEXT.MODEL: cannot load {model!r} as {kind}: {cause}"
             "\nGive a Hugging Face name that this machine can download, or a folder."
         ) from error
     return encoder.to(device).eval()
