@@ -172,7 +172,7 @@ def test_a_run_is_replaced_only_when_asked(config, run, tmp_path, capsys):
 
 def test_a_users_own_config_in_the_folder_is_safe(config, tmp_path):
     own = shutil.copy(config, tmp_path / "config.yaml")
-    with pytest.raises(SystemExit, match="no training run wrote"):
+    with pytest.raises(SystemExit, match=r"config\.yaml is not as `mmcdet train` wrote it"):
         train(str(own), tmp_path, "--resume")
 
 
@@ -332,3 +332,28 @@ def test_the_norm_of_a_large_gradient_is_exact(tiny_trainer):
     solver.gradients = Gradients([torch.nn.Parameter(torch.empty(30_000_000))], "cpu")
     wanted = solver.gradients.values.normal_().double().norm().item()
     assert solver.finish_gradients(torch.ones(())).item() == pytest.approx(wanted, rel=1e-4)
+
+
+def test_resuming_notices_edited_labels(tiny_config_file, scene_specs, tmp_path):
+    entries = {}
+    for key, name in (("TRAIN", "demo_boxes"), ("TEST", "demo_val")):
+        boxes = shutil.copy(scene_specs[name].boxes, tmp_path / f"{key}.json")
+        spec = dataclasses.replace(scene_specs[name], boxes=str(boxes))
+        entries[f"DATASETS__{key}"] = [json.loads(json.dumps(dataclasses.asdict(spec)))]
+    config, folder = tiny_config_file(**entries), tmp_path / "run"
+    stages = ["STAGES", "[boxes, stage1]", "SOLVER.MAX_ITER", 1]
+    train(config, folder, *stages)
+    train(config, folder, "--resume", *stages)
+    assert "have changed" not in (folder / "log.txt").read_text()
+    before = read(folder / "boxes/results.json")["demo_val"]["protocol"]["labels_digest"]
+
+    for key in ("TRAIN", "TEST"):
+        labels = read(tmp_path / f"{key}.json")
+        for annotation in labels["annotations"]:
+            annotation["bbox"][2] -= 1
+        (tmp_path / f"{key}.json").write_text(json.dumps(labels))
+    train(config, folder, "--resume", *stages, "STAGE.stage1.SOLVER.MAX_ITER", 2)
+    log = (folder / "log.txt").read_text()
+    assert "demo_boxes (boxes) have changed since boxes ended" in log
+    assert "demo_boxes (boxes) have changed since step 1" in log
+    assert read(folder / "boxes/results.json")["demo_val"]["protocol"]["labels_digest"] != before

@@ -142,5 +142,9 @@ class Dataset:
     def has_masks(self) -> bool:
         return self.records.header.get("has_masks", False)
 
+    @property
+    def digest(self) -> str:
+        return self.records.path.stem
+
     def path_of(self, record: Record) -> Path:
         return self.images / record["file"]

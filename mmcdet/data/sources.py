@@ -55,6 +55,11 @@ class TrainingData:
     def sizes(self) -> dict[str, int]:
         return {f"{d.name} ({s.name})": len(d.records) for s in self.sources for d in s.datasets}
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Each changes with its data set's labels."""
+        return {f"{d.name} ({s.name})": d.digest for s in self.sources for d in s.datasets}
+
 
 def source_specs(cfg: CfgNode) -> dict[str, list[DataSpec]]:
     sources = cfg.SOLVER.SOURCES

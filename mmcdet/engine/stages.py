@@ -12,6 +12,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from mmcdet.config import stage_config
+from mmcdet.data.audit import check_test_pictures
 from mmcdet.data.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
@@ -20,7 +21,7 @@ from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
 from mmcdet.engine.feed import STOP_SIGNALS
 from mmcdet.engine.progress import Progress
 from mmcdet.engine.scalars import Scalars
-from mmcdet.engine.trainer import Trainer, plan_steps
+from mmcdet.engine.trainer import Trainer, edited_datasets, plan_steps
 from mmcdet.errors import UserError
 from mmcdet.modeling.method import method_class
 
@@ -61,6 +62,8 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
         with distributed.one_rank_first():
             data = load_training_data(config)
             tests = [load_test_boxes(resolve_spec(entry)) for entry in config.DATASETS.TEST]
+            for test in tests:
+                check_test_pictures(test)
         method_class(config, data.concepts)
         for test in tests:
             if leaked := leaked_classes(data.boxed_names, test):
@@ -101,6 +104,12 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
                 logger.info("Resuming %s after step %d.", stage.name, trainer.step)
             _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
             del trainer, checkpoint  # evaluation needs the memory
+        elif edited := edited_datasets(Checkpoint.read(stage.checkpoint), stage.data):
+            logger.warning(
+                "The labels of %s have changed since %s ended, so it has not learned from them. "
+                "Train again with --overwrite.",
+                *(", ".join(edited), stage.name),
+            )
         # Now, as scoring may fail. A finished run's file stays, with the threshold fitted to it.
         is_current = is_finished and stage.final_model.exists()
         if stage is stages[-1] and distributed.is_main() and not is_current:

@@ -17,7 +17,8 @@ from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.feed import Step, feed
 from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
-from mmcdet.engine.names import NameEmbedder, NameVectors
+from mmcdet.engine.name_vectors import NameVectors
+from mmcdet.engine.names import NameEmbedder
 from mmcdet.engine.scalars import Scalars
 from mmcdet.engine.solver import Solver
 from mmcdet.engine.step import Backward, accumulate_gradients
@@ -42,6 +43,12 @@ def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
         alternate=cfg.SOLVER.MIXING == "alternate",
     )
     return steps, math.ceil(cfg.SOLVER.EPOCHS * steps.per_epoch) or cfg.SOLVER.MAX_ITER
+
+
+def edited_datasets(checkpoint: Checkpoint, data: TrainingData) -> list[str]:
+    """Those whose labels are no longer what a stage's checkpoint was trained on."""
+    before = checkpoint.training.get("digests", {})
+    return [name for name, digest in data.digests.items() if before.get(name, digest) != digest]
 
 
 class Trainer:
@@ -127,6 +134,11 @@ class Trainer:
                 "The data has changed, and so will its order. Images before: %s. Now: %s.",
                 *(state["data"], self.data.sizes),
             )
+        elif edited := edited_datasets(checkpoint, self.data):
+            logger.warning(
+                "The labels of %s have changed since step %d. The steps left use the new ones.",
+                *(", ".join(edited), self.step),
+            )
 
     def remaining_steps(self, stop_signal: Callable[[], int] = int) -> Generator[Step]:
         numbers, workers = range(self.step, self.num_steps), self.cfg.DATALOADER.NUM_WORKERS
@@ -192,6 +204,7 @@ class Trainer:
         training: dict[str, Any] = {
             "step": self.step,
             "data": self.data.sizes,
+            "digests": self.data.digests,
             "unreadable": {source: sorted(known) for source, known in self.unreadable.items()},
             "solver": self.solver.state_dict(),
             "extras": self.idle_extras | {name: extra.state_dict() for name, extra in extras},
