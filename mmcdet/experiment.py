@@ -65,8 +65,7 @@ def _with_caps_of_data(cfg: CfgNode) -> CfgNode:
 def _check_can_train(stages: list[Stage]) -> None:
     """The device, the text encoder, the weights and the pictures."""
     for stage in stages:
-        tests = map(load_test_boxes, map(resolve_spec, stage.cfg.DATASETS.TEST))
-        for dataset in [*(d for source in stage.data.sources for d in source.datasets), *tests]:
+        for dataset in (d for source in stage.data.sources for d in source.datasets):
             _check_has_pictures(dataset)
     Trainer(stages[0].cfg, stages[0].data)
 

@@ -44,6 +44,8 @@ MODELS = {
     "mmcdet/ovcoco_r50_c4.yaml": SMALL_RESNET
     | {
         "STAGES": ["stage2"],
+        "SOLVER.BASE_LR": 0.005,
+        "SOLVER.MAX_ITER": 500,
         "MODEL.ANCHOR_GENERATOR.SIZES": [[30]],
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [[1.0]],
         "MODEL.ANCHOR_GENERATOR.OFFSET": 0.5,

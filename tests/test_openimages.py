@@ -37,6 +37,7 @@ def evaluate(folder, files, rows):
             str(folder / "rows.json"),
             "--dataset",
             dataset,
+            "--overwrite",
             "--output",
             str(folder),
         ]

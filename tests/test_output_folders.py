@@ -107,7 +107,7 @@ def test_the_old_run_survives_a_new_one_that_cannot_train(train, run, scene_spec
         (["TEXT.MODEL", tmp_path / "brt"], "cannot load"),
         (["MODEL.WEIGHTS", tmp_path / "cut.pth"], "cut off"),
         (["DATASETS.TRAIN", json.dumps([elsewhere])], "are not in"),
-        (["DATASETS.TEST", json.dumps([elsewhere])], "are not in"),
+        (["DATASETS.TEST", json.dumps([elsewhere])], "14 of its pictures are unreadable"),
         (["MODEL.PIXEL_STD", "[0, 0, 0]"], "is nan"),  # only a step shows this
     ]:
         with pytest.raises(SystemExit, match=message):

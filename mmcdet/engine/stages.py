@@ -62,8 +62,6 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
         with distributed.one_rank_first():
             data = load_training_data(config)
             tests = [load_test_boxes(resolve_spec(entry)) for entry in config.DATASETS.TEST]
-            for test in tests:
-                check_test_pictures(test)
         method_class(config, data.concepts)
         for test in tests:
             if leaked := leaked_classes(data.boxed_names, test):
@@ -71,6 +69,8 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
                     f"{test.name} scores {', '.join(leaked)} as novel, but the training data "
                     "has their boxes. List them under `novel` there too."
                 )
+            with distributed.one_rank_first():
+                check_test_pictures(test)
         offset = sum(stage.num_steps for stage in stages)
         stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1]))
         sizes = ", ".join(f"{len(source):,} images with {source.name}" for source in data.sources)

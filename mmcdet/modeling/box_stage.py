@@ -58,7 +58,7 @@ class BoxStage(nn.Module):
         class_features, box_features = self.head(features, boxes)
         regions = self.classifier.embed(class_features)
         return StageOutputs(
-            *(rows.unflatten(0, boxes.shape[:2]) for rows in (regions, box_features))
+            *(rows.view(*boxes.shape[:2], rows.shape[1]) for rows in (regions, box_features))
         )
 
     def refine(self, outputs: StageOutputs, boxes: torch.Tensor) -> torch.Tensor:
