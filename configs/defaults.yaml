@@ -175,6 +175,9 @@ MMCDET:
     DROPOUT: 0.1
     REGIONS_PER_CONCEPT: 10  # K of Eq. 12, Fig. 6
     DIVERGENCE_THRESHOLD: 0.5  # Table VIII
+    # Eq. 14. printed: a softmax of one product over the whole width. scaled: the same, with the
+    # product divided by the root of a head's width. heads: the mean of the heads' own softmaxes.
+    ATTENTION: !choice [scaled, printed, heads]
     ATTENTION_LAYERS: [-1]  # constrained and distilled; from 1, or from the end. Table VII
   DISTILL:
     ENABLED: false  # stage 2 turns it on

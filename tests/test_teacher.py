@@ -58,6 +58,7 @@ def teacher():
         heads=4,
         feedforward=20,
         dropout=0.0,
+        attention="scaled",
         attention_layers=[2, -1],
         scale=SCALE,
     )
@@ -76,6 +77,14 @@ def stock_layer(layer):
     stock.linear1, _, stock.linear2 = layer.feedforward
     stock.norm1, stock.norm2 = layer.attention_norm, layer.feedforward_norm
     return stock
+
+
+def equation_14(reading, attend, mask, regions):
+    if reading == "heads":
+        return attend(mask[None], regions, regions)[1][0]
+    weights, biases = attend.in_proj_weight.chunk(3), attend.in_proj_bias.chunk(3)
+    products = F.linear(regions, weights[1], biases[1]) @ F.linear(mask, weights[0], biases[0])
+    return (products / (attend.head_dim**0.5 if reading == "scaled" else 1)).softmax(dim=0)
 
 
 def one_copy_at_a_time(teacher, encoder, regions, captions):
@@ -100,9 +109,9 @@ def one_copy_at_a_time(teacher, encoder, regions, captions):
             for depth, layer in enumerate(map(stock_layer, teacher.layers)):
                 if depth > 0:
                     keys = states[len(text) :]
-                    attention[i, c, depth - 1, union] = layer.self_attn(states, keys, keys)[1][
-                        mask_at
-                    ]
+                    attention[i, c, depth - 1, union] = equation_14(
+                        teacher.attention, layer.self_attn, states[mask_at], keys
+                    )
                 states = layer(states)
             guess = teacher.classifier.linear(teacher.head(states[mask_at]))
             logits = SCALE * F.cosine_similarity(guess, captions.vocabulary)
@@ -110,7 +119,9 @@ def one_copy_at_a_time(teacher, encoder, regions, captions):
     return losses, attention
 
 
-def test_batched_teacher_equals_a_loop_over_copies(teacher, bert):
+@pytest.mark.parametrize("reading", ["scaled", "printed", "heads"])
+def test_batched_teacher_equals_a_loop_over_copies(teacher, bert, reading):
+    teacher.attention = reading
     regions, captions = random_regions(NUM_REGIONS), batch_of(CAPTIONS, bert)
     answers = ask_teacher(teacher, bert, regions, captions, K)
     losses, attention = one_copy_at_a_time(teacher, bert, regions, captions)

@@ -22,6 +22,8 @@ from mmcdet.errors import UserError
 
 # Never read from a checkpoint.
 OF_ITS_MACHINE = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE")
+# A checkpoint that lacks one of these keys was made with this value, and keeps its results.
+WHERE_UNNAMED = {"TEST.DTYPE": "float32", "MMCDET.TEACHER.ATTENTION": "heads"}
 # Sizes that no weights vouch for. The first pattern that fits a key holds.
 LIMITS = {
     "INPUT.MIN_SIZE_*": 4096,
@@ -67,8 +69,7 @@ def stored_config(stored: Settings, path: Path) -> CfgNode:
                 f"{path} is refused: its {key} is not a plain value or a short list. "
                 "Get the checkpoint again, from a source that you trust."
             )
-    # One that names no precision was scored in float32, and keeps its results.
-    return config_from_settings({"TEST.DTYPE": "float32"} | settings, str(path))
+    return config_from_settings(WHERE_UNNAMED | settings, str(path))
 
 
 def _is_plain(key: str, value: Any) -> bool:

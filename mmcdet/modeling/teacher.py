@@ -70,6 +70,7 @@ class FusionTeacher(nn.Module):
         heads: int,
         feedforward: int,
         dropout: float,
+        attention: str,
         attention_layers: Sequence[int],
         scale: float,
     ) -> None:
@@ -79,6 +80,8 @@ class FusionTeacher(nn.Module):
         if not attention_layers or not all(0 < abs(n) <= layers for n in attention_layers):
             raise UserError(f"MMCDET.TEACHER.ATTENTION_LAYERS must be among 1 to {layers}, or -1.")
         self.attention_layers = [n - 1 if n > 0 else layers + n for n in attention_layers]
+        self.attention = attention
+        self.head_width = width // heads
         self.text_input = nn.Identity() if width == text_width else nn.Linear(text_width, width)
         self.positions = nn.Embedding(max_tokens, width)
         self.text_norm = nn.LayerNorm(width, BERT_EPS)
@@ -108,6 +111,7 @@ class FusionTeacher(nn.Module):
             "heads": teacher.HEADS,
             "feedforward": teacher.FEEDFORWARD,
             "dropout": teacher.DROPOUT,
+            "attention": teacher.ATTENTION,
             "attention_layers": teacher.ATTENTION_LAYERS,
             "scale": cfg.MODEL.CLASSIFIER.SCALE,
         }
@@ -151,6 +155,9 @@ class FusionTeacher(nn.Module):
             states, logits = layer(states, is_token, first_only=layer is self.layers[-1])
             logits_by_layer.append(logits[..., length:])
         logits = torch.stack([logits_by_layer[n] for n in self.attention_layers], dim=1)
+        if self.attention != "heads":
+            scale = self.head_width**0.5 if self.attention == "printed" else 1
+            logits = scale * logits.sum(dim=2, keepdim=True)
         by_slot = masked_softmax(logits, is_region[:, None, None]).mean(dim=2)
         attention = by_slot.new_zeros(*by_slot.shape[:2], preserved.shape[1])
         attention = attention.scatter(2, slots[image_of_copy, None].expand_as(by_slot), by_slot)
