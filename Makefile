@@ -27,6 +27,7 @@ $(ENV)/.copied: $(ENV)/.created
 	touch "$(SITE)/detectron2/_C.py"
 # For programs that import Detectron2 first: see mmcdet/compat.py.
 	echo "import mmcdet" >> "$(SITE)/detectron2/__init__.py"
+	"$(BIN)/python" -W ignore -m compileall -q "$(SITE)/detectron2"
 	touch "$@"
 
 $(ENV)/.installed: $(ENV)/.copied pyproject.toml setup.py

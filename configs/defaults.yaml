@@ -36,6 +36,10 @@ INPUT:
     SCALES: [0.1, 2.0]
     CAPTION_SIDE: 320
     CAPTION_SCALES: [0.5, 1.5]
+  SQUARE:  # OWL's, in place of all the sizes above
+    SIDE: 0  # 0: off
+    PAD: false  # OWLv2 pads a picture to a square; OWL-ViT stretches it
+    SCALES: [1.0, 1.0]  # in training: the lowest and highest zoom, after which it is cropped
   RANDOM_FLIP: !choice [horizontal, none]
   # A step takes portrait pictures or landscape ones, on a canvas that holds any such picture.
   # Each ratio of long to short side here divides both groups again: less padding, more canvases.
@@ -44,7 +48,7 @@ INPUT:
   PAD_MULTIPLE_TEST: 1  # each picture is padded by itself, and those of one size run together
 
 TEXT:
-  ENCODER: !choice [bert, clip]
+  ENCODER: !choice [bert, clip, owl]
   MODEL: google-bert/bert-base-uncased  # a Hugging Face name or a folder
   # Last hidden states, or BERT's input word embeddings. mixed: the former for the teacher alone.
   STATES: !choice [contextual, static, mixed]
@@ -62,7 +66,7 @@ MODEL:
   METHOD: MMCDet  # what trains the detector
   META_ARCHITECTURE: TextRCNN  # the detector
   DEVICE: auto  # the best one present, or any PyTorch device
-  WEIGHTS: ""  # a checkpoint of this project, or a ResNet's in Detectron2's or torchvision's layout
+  WEIGHTS: ""  # a checkpoint of ours, an OWL's name or folder, or a ResNet's ImageNet weights
   KEEP_START: false  # keep WEIGHTS in the checkpoint, to find the classes that this run does not teach
   MASK_ON: false  # TextRCNN: also predict masks, learned from the boxes that have polygons
   PIXEL_MEAN: [103.53, 116.28, 123.675]
@@ -70,7 +74,7 @@ MODEL:
   BACKBONE:
     NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone
     FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
-    CACHE_GB: 0.0  # disk space for a wholly frozen timm backbone's outputs on a CPU; 0: no cache
+    CACHE_GB: 0.0  # disk space for a frozen timm or OWL backbone's outputs on a CPU; 0: no cache
   RESNETS:
     DEPTH: 50
     OUT_FEATURES: [res4]
@@ -144,6 +148,22 @@ MODEL:
     POOLER_RESOLUTION: 14
     NUM_CONV: 4
     CONV_DIM: 256
+  OWL:  # The sizes are B/32's. Other weights bring their own.
+    WIDTH: 768
+    FEEDFORWARD: 3072
+    LAYERS: 12
+    HEADS: 12
+    SIDE: 768  # that it was pretrained at; INPUT.SQUARE.SIDE may differ
+    PATCH: 32
+    ACTIVATION: !choice [quick_gelu, gelu]
+    NORM_EPS: 0.00001
+    FIT_VECTORS: false  # before the first step, fit the classes' vectors to up to 256 pictures
+    TUNE_HEADS: false
+    TUNED_BLOCKS: 0  # the last so many of the trunk
+    LR_FACTORS: {VECTORS: 5.0, CLASS_HEAD: 0.25, BLOCKS: 0.1}  # the box head's is 1
+    NUM_REGIONS: 30  # of a captioned picture
+    PRE_NMS_TOPK_TEST: 2000
+    NMS_THRESH_TEST: 0.5
   CLASSIFIER:
     SCALE: 50.0  # logit = SCALE x cosine, in the classifier and in every caption loss
   CLIP_NAMING:  # TextRCNN on a frozen CLIP ResNet: probability = detector's^(1 - w) x CLIP's^w
@@ -200,6 +220,7 @@ SOLVER:
   WEIGHT_DECAY: 0.0001
   WEIGHT_DECAY_NORM: 0.0
   LR_SCHEDULER_NAME: !choice [WarmupMultiStepLR, WarmupCosineLR]
+  FIT_TO_DATA: false  # with --boxes or --captions, the command chooses sizes and lengths
   MAX_ITER: 90000  # per stage
   EPOCHS: 0.0  # if not 0, replaces MAX_ITER: passes over the source that takes the most steps
   STEPS: [60000, 80000]
@@ -221,6 +242,9 @@ TEST:
   DETECTIONS_PER_IMAGE: 100  # the LVIS protocols use their own 300
   DETECTIONS_PER_CLASS: 10000  # Fixed AP's cap, over the whole data set
   IMS_PER_BATCH: 4  # per rank
+  # Score MODEL.WEIGHTS too. model_final.pth is then the best of it and the stages, by the first test
+  # set's AP, and not the last stage.
+  KEEP_BEST: false
   # Of prediction, evaluation and a cached backbone. auto: 16 bits on a GPU, and on a CPU that has
   # bfloat16 natively.
   DTYPE: !choice [auto, float32, bfloat16, float16]

@@ -1,4 +1,4 @@
-from mmcdet.cli import main
+from mmcdet.cli import run_as_program
 
 if __name__ == "__main__":
-    main()
+    run_as_program()

@@ -1,10 +1,22 @@
 """Fetching a model's data files from the Hugging Face Hub. Nothing is downloaded unannounced."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_WEIGHTS = "google/owlvit-base-patch32"
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+FILE_SUFFIXES = (".pth", ".pt", ".pkl", ".bin", ".ckpt", ".safetensors", ".onnx")
+
+
+def is_pretrained(weights: str | Path) -> bool:
+    """Whether it is a folder or a Hugging Face name. A mistyped path is neither."""
+    path = Path(weights)
+    is_name = bool(HUB_NAME.fullmatch(path.as_posix())) and path.suffix not in FILE_SUFFIXES
+    return path.is_dir() or (is_name and ("owl" in path.name.lower() or not path.parent.exists()))
 
 
 def _announce(source: str) -> None:

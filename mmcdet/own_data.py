@@ -16,6 +16,7 @@ from detectron2.config import CfgNode
 from mmcdet.config import (
     Settings,
     as_overrides,
+    chosen_settings,
     load_config,
     room_for,
     stage_config,
@@ -36,8 +37,14 @@ from mmcdet.text.names import normalize_name
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_RECIPE, FINE_TUNING_RECIPE = "base/frozen_clip_r50.yaml", "finetune/own_data.yaml"
+OWL_RECIPE, FINE_TUNING_RECIPE = "finetune/owl.yaml", "finetune/own_data.yaml"
+FROZEN_CLIP_RECIPE = "finetune/frozen_clip.yaml"
+NOT_OF_OWL = (
+    *("MODEL.TIMM.", "MODEL.FUSION.", "MODEL.CENTERNET.", "MODEL.RPN.", "MODEL.ROI_HEADS."),
+    *("MODEL.CLIP_NAMING.", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "STAGE.boxes."),
+)
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 1000
+FEWEST_TO_HOLD_OUT, FEWEST_PER_CLASS = 10, 1.5  # pictures
 MEASURED_IMAGES = 1000
 
 
@@ -45,8 +52,8 @@ MEASURED_IMAGES = 1000
 class OwnFiles:
     """The options of `mmcdet train`; docs/own-data.md describes them."""
 
-    boxes: str
-    images: str
+    boxes: str | None = None
+    images: str | None = None
     captions: str | None = None
     caption_images: str | None = None
     novel: Sequence[str] | None = None
@@ -55,84 +62,148 @@ class OwnFiles:
     weights: str | None = None
 
 
+def load_recipe(config_file: str, overrides: Sequence[Any]) -> CfgNode:
+    """One that starts from an OWL is laid over that model's own settings."""
+    cfg = load_config(config_file, overrides)
+    if cfg.MODEL.META_ARCHITECTURE != "Owl" or not cfg.MODEL.WEIGHTS:
+        return cfg
+    return load_config(config_file, overrides, _start(cfg.MODEL.WEIGHTS).model_settings(overrides))
+
+
+def _start(weights: str) -> Checkpoint:
+    with distributed.one_rank_first():  # for downloads
+        return Checkpoint.read(weights)
+
+
 def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequence[Any]) -> CfgNode:
-    """A `config_file` keeps its own sizes and schedule. `overrides` have the last word."""
-    start = Checkpoint.read(files.weights) if files.weights else None
-    recipe = config_file or (FINE_TUNING_RECIPE if start else DEFAULT_RECIPE)
-    cfg = load_config(recipe, base=start.model_settings(overrides) if start else None)
-    asked = with_overrides(cfg, overrides)  # a mistyped key shows before any file is read
+    """A `config_file` keeps its own sizes and schedule, unless it says SOLVER.FIT_TO_DATA.
+
+    `overrides` have the last word.
+    """
+    chosen = chosen_settings(overrides)  # a mistyped key shows before any file is read
     with distributed.one_rank_first():
         train, val, captions = _specs(files)
-        boxes = load_training_boxes(train)
-        crowding = max(crowded_cap(boxes), crowded_cap(load_test_boxes(val)))
-        num_captions = len(load_captions(captions).records) if captions else 0
-        has_polygons = cfg.MODEL.MASK_ON and load_test_boxes(train, with_masks=True).has_masks
+    cfg = _recipe(files.weights, config_file, overrides)
+    is_owl = cfg.MODEL.META_ARCHITECTURE == "Owl"
+    if is_owl and (unused := [key for key in chosen if key.startswith(NOT_OF_OWL)]):
+        raise UserError(
+            f"{unused[0]} has no effect on OWL, which this run starts from. Leave it out, or add "
+            f"--config-file {FROZEN_CLIP_RECIPE}."
+        )
+    if not (train or is_owl or files.weights):
+        raise UserError("Captions alone need a trained detector to start from. Add --weights.")
+    with distributed.one_rank_first():
+        amounts, crowding = _measure(train, val, captions)
+        has_polygons = cfg.MODEL.MASK_ON and (not train or load_test_boxes(train, True).has_masks)
     own: Settings = {
-        "DATASETS.TRAIN": [_entry(train)],
+        "DATASETS.TRAIN": [_entry(train)] if train else [],
         "DATASETS.GROUNDING": [],
         "DATASETS.CAPTIONS": [_entry(captions)] if captions else [],
-        "DATASETS.TEST": [_entry(val)],
+        "DATASETS.TEST": [_entry(val)] if val else [],
         "DATASETS.TEST_CAPTIONS": [],
         "DATALOADER.DROP_TEST_PICTURES": True,
         "CONCEPTS.EXTRA_NAMES": list(files.novel or []) if captions else [],
         "MODEL.MASK_ON": has_polygons,
         **room_for(cfg, crowding),
     }
-    if start:
-        own |= {"MODEL.WEIGHTS": files.weights, "MODEL.KEEP_START": True}
-    if not config_file:
-        amounts = Amounts(len(boxes.records), num_captions, _small_box(boxes))
-        own |= fit_schedule(cfg, amounts, distributed.choose_device(asked.MODEL.DEVICE).type)
-    cfg = with_overrides(cfg, as_overrides(own | _stages(cfg, has_captions=bool(captions))))
-    return with_overrides(cfg, overrides)
+    if files.weights:
+        own |= {"MODEL.WEIGHTS": files.weights, "MODEL.KEEP_START": True, "TEST.KEEP_BEST": True}
+    if chosen.get("SOLVER.FIT_TO_DATA", cfg.SOLVER.FIT_TO_DATA or not config_file):
+        device = distributed.choose_device(chosen.get("MODEL.DEVICE", cfg.MODEL.DEVICE))
+        own |= fit_schedule(cfg, amounts, device.type)
+    present = {"boxes"} if train else set()
+    own |= _stages(
+        cfg, own.get("STAGES", cfg.STAGES), present | ({"captions"} if captions else set())
+    )
+    return with_overrides(with_overrides(cfg, as_overrides(own)), overrides)
 
 
-def _specs(files: OwnFiles) -> tuple[DataSpec, DataSpec, DataSpec | None]:
+def _recipe(weights: str | None, config_file: str | None, overrides: Sequence[Any]) -> CfgNode:
+    """Less the `overrides`, which only say which start is meant and what may be trusted in it."""
+    if not weights:
+        plain = load_config(config_file or OWL_RECIPE, overrides)
+        weights = plain.MODEL.WEIGHTS if plain.MODEL.META_ARCHITECTURE == "Owl" else None
+    if not weights:
+        return load_config(config_file or OWL_RECIPE)
+    base = _start(weights).model_settings(overrides)
+    usual = OWL_RECIPE if base["MODEL.META_ARCHITECTURE"] == "Owl" else FINE_TUNING_RECIPE
+    return load_config(config_file or usual, base=base)
+
+
+def _measure(
+    train: DataSpec | None, val: DataSpec | None, captions: DataSpec | None
+) -> tuple[Amounts, int]:
+    """Also gives the cap on detections that crowded pictures need, or 0."""
+    num_captions = len(load_captions(captions).records) if captions else 0
+    crowding = crowded_cap(load_test_boxes(val)) if val else 0
+    if not train:
+        return Amounts(0, num_captions, 1.0), crowding
+    boxes = load_training_boxes(train)
+    total = sum(category["boxes"] for category in boxes.categories)
+    amounts = Amounts(len(boxes.records), num_captions, _small_box(boxes), total, bool(val))
+    return amounts, max(crowding, crowded_cap(boxes))
+
+
+def _specs(files: OwnFiles) -> tuple[DataSpec | None, DataSpec | None, DataSpec | None]:
     """For training, for validation, and of the captions."""
 
-    def spec(name: str, images: str, **own: str) -> DataSpec:
+    def spec(name: str, option: str, images: str | None, **own: str) -> DataSpec:
+        if not images:
+            raise UserError(f"{option} needs --images, the folder of its pictures.")
         paths = {key: str(Path(path).expanduser().absolute()) for key, path in own.items()}
         return resolve_spec({"name": name, "images": Path(images).expanduser().absolute(), **paths})
 
-    train = spec("train", files.images, boxes=files.boxes)
-    val = spec("val", files.val_images or files.images, boxes=files.val_boxes or files.boxes)
-    captions = None
+    train = spec("train", "--boxes", files.images, boxes=files.boxes) if files.boxes else None
+    val, captions = None, None
+    if files.val_boxes:
+        val = spec("val", "--val-boxes", files.val_images or files.images, boxes=files.val_boxes)
     if files.captions:
         has_pictures = Path(files.captions).is_dir() or files.captions.lower().endswith(".tar")
         folder = files.caption_images or (files.captions if has_pictures else files.images)
-        folder = str(Path(folder).parent) if Path(folder).is_file() else folder
-        captions = spec("captions", folder, captions=files.captions)
+        folder = str(Path(folder).parent) if folder and Path(folder).is_file() else folder
+        captions = spec("captions", "--captions", folder, captions=files.captions)
     check_present(filter(None, [train, val, captions]))
+    if train:
+        train, val = _split(train, val)
+    elif not val:
+        logger.info("There is no --val-boxes, so this run is not scored.")
+    known = [load_test_boxes(own).class_names if own else [] for own in (train, val)]
+    _check_novel(files, {*known[0], *known[1]})
+    hidden = set(map(normalize_name, files.novel or ()))
+    train, val = (
+        own and dataclasses.replace(own, novel=[n for n in names if normalize_name(n) in hidden])
+        for own, names in zip((train, val), known, strict=True)
+    )
+    return train, val, captions
 
-    splits = declared_splits(train)
-    has_own_val = not files.val_boxes and {"train", "val"} <= set(splits)
-    if splits:
+
+def _split(train: DataSpec, val: DataSpec | None) -> tuple[DataSpec, DataSpec | None]:
+    """Validation is on what is given, on the data's own split, on held-out pictures, or on none."""
+    if splits := declared_splits(train):
         train = dataclasses.replace(train, split="train" if "train" in splits else "all")
-    if splits and not files.val_boxes:
-        val = dataclasses.replace(val, split="val" if has_own_val else train.split)
-    whole, tested = load_test_boxes(train), load_test_boxes(val)
-    _check_distinct(files.boxes, whole.class_names)
-    _check_novel(files, {*whole.class_names, *tested.class_names})
-    held_out = 0
-    if has_own_val:
-        sizes = len(whole.records), len(tested.records)
+    whole = load_test_boxes(train)
+    _check_distinct(train.boxes, whole.class_names)
+    if val:
+        return train, val
+    if {"train", "val"} <= set(splits):
+        val = dataclasses.replace(train, name="val", split="val")
+        sizes = len(whole.records), len(load_test_boxes(val).records)
         logger.info("The data's own splits have %d pictures to train on, and %d to score.", *sizes)
-    elif not files.val_boxes:
-        held_out = min(math.ceil(HELD_OUT_SHARE * len(whole.records)), MOST_HELD_OUT)
-        held = hold_out(list(whole.records), held_out)[1]
-        if not any(record["objects"] for record in held):
-            raise UserError(
-                f"{files.boxes} has too few pictures with boxes to hold some out. Label more, or "
-                "give --val-boxes and --val-images."
-            )
-        logger.info("Holding out %d of the %d pictures.", len(held), len(whole.records))
-
-    def split(spec: DataSpec, dataset: Dataset) -> DataSpec:
-        hidden = set(map(normalize_name, files.novel or ()))
-        novel = [name for name in dataset.class_names if normalize_name(name) in hidden]
-        return dataclasses.replace(spec, novel=novel, held_out=held_out)
-
-    return split(train, whole), split(val, tested), captions
+        return train, val
+    total, classes = len(whole.records), sum(bool(c["boxes"]) for c in whole.categories)
+    count = min(math.ceil(HELD_OUT_SHARE * total), MOST_HELD_OUT)
+    held = hold_out(list(whole.records), count)[1]
+    is_few = total < max(FEWEST_TO_HOLD_OUT, FEWEST_PER_CLASS * classes)
+    if is_few or not any(record["objects"] for record in held):
+        logger.warning(
+            "%d pictures are too few to hold any out, so all are trained on and the run is not "
+            "scored. Give --val-boxes and --val-images to see whether training helps.",
+            total,
+        )
+        return train, None
+    logger.info("Holding out %d of the %d pictures.", len(held), total)
+    train = dataclasses.replace(train, held_out=count)
+    return train, dataclasses.replace(train, name="val")
 
 
 def _check_distinct(file: str, names: Sequence[str]) -> None:
@@ -175,15 +246,18 @@ def _small_box(dataset: Dataset) -> float:
     return float(np.quantile(shares, 0.25))
 
 
-def _stages(cfg: CfgNode, has_captions: bool) -> Settings:
-    """Each stage trains on what there is. Without captions, those for captions are left out."""
-    present = {"boxes", "captions"} if has_captions else {"boxes"}
-    sources = {name: stage_config(cfg, name).SOLVER.SOURCES for name in cfg.STAGES}
-    if has_captions and not any("captions" in own for own in sources.values()):
+def _stages(cfg: CfgNode, stages: Sequence[str], present: set[str]) -> Settings:
+    """Each stage trains on what there is. Those that are for what is missing are left out."""
+    sources = {name: stage_config(cfg, name).SOLVER.SOURCES for name in stages}
+    for_captions = [name for name, own in sources.items() if "captions" in own]
+    if "captions" not in present:
+        stages = [name for name in stages if name not in for_captions] or stages
+    elif not for_captions:
         raise UserError("No stage of this config trains on captions. Add them to SOLVER.SOURCES.")
-    kept = [name for name, own in sources.items() if has_captions or "captions" not in own]
-    settings: Settings = {"STAGES": kept or cfg.STAGES}
-    for name in settings["STAGES"]:
+    elif "boxes" not in present:
+        stages = for_captions
+    settings: Settings = {"STAGES": list(stages)}
+    for name in stages:
         own = [source for source in sources[name] if source in present]
         settings[f"STAGE.{name}.SOLVER.SOURCES"] = own or ["boxes"]
     return settings

@@ -22,6 +22,9 @@ FEW_IMAGES_RATE = 0.002  # a short run needs many large steps to learn where edg
 BACKBONE_PASSES, TRAINING_PASSES, CPU_EPOCHS = 1200, 13_000, 6
 GPU_PASSES, GPU_EPOCHS = 100_000, 12
 CAPTION_EPOCHS, CAPTION_STEPS = 6, {"cpu": 500, "gpu": 5000}
+BOXES_FOR_HEADS, BOXES_FOR_BLOCKS = 100, 300
+OWL_EPOCHS, OWL_PASSES = {"cpu": 8, "gpu": 30}, {"cpu": 6000, "gpu": GPU_PASSES}
+MOST_FLIPPED, OWL_CAPTION_EPOCHS = 200, 3
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,57 @@ class Amounts:
     images: int  # with boxes
     captioned: int
     small_box: float  # the side of a box that is smaller than most, over its picture's long side
+    boxes: int = 0
+    is_validated: bool = True
 
 
 def fit_schedule(cfg: CfgNode, amounts: Amounts, device_type: str) -> Settings:
-    """For the stages `boxes` and `captions`."""
-    kind, count = "cpu" if device_type == "cpu" else "gpu", amounts.images
+    kind = "cpu" if device_type == "cpu" else "gpu"
+    fit = _fit_owl if cfg.MODEL.METHOD == "OwlTuning" else _fit_boxes_then_captions
+    return fit(cfg, amounts, kind) | {
+        "DATALOADER.NUM_WORKERS": 1 if kind == "cpu" else 4,
+        "CONCEPTS.MIN_COUNT": min(cfg.CONCEPTS.MIN_COUNT, 1 + amounts.captioned // 50),
+    }
+
+
+def _fit_owl(cfg: CfgNode, amounts: Amounts, kind: str) -> Settings:
+    """More of the model is tuned only where validation can say whether that helped."""
+    count, boxes = amounts.images, amounts.boxes * amounts.is_validated
+    batch = 4 if count < MANY_IMAGES or kind == "cpu" else 16
+    passes = max(min(OWL_EPOCHS[kind] * count, OWL_PASSES[kind]), 2 * count)
+    steps = max(math.ceil(passes / batch), FEWEST_STEPS // 3)
+    left_out = {
+        "heads": boxes < BOXES_FOR_HEADS,
+        "blocks": boxes < BOXES_FOR_BLOCKS or kind == "cpu",
+    }
+    settings: Settings = {
+        "STAGES": [stage for stage in cfg.STAGES if not left_out.get(stage)],
+        "SOLVER.IMS_PER_BATCH": batch,
+        "STAGE.captions.SOLVER.MAX_ITER": _caption_steps(cfg, amounts, kind, OWL_CAPTION_EPOCHS),
+        "STAGE.heads.SOLVER.MAX_ITER": steps if kind == "cpu" else math.ceil(steps / 2),
+        "STAGE.blocks.SOLVER.MAX_ITER": steps,
+    }
+    if kind == "cpu":  # a mirror image takes its own pass through the trunk
+        settings["INPUT.RANDOM_FLIP"] = "horizontal" if count <= MOST_FLIPPED else "none"
+    elif count >= MANY_IMAGES:
+        settings["STAGE.blocks.MODEL.OWL.TUNED_BLOCKS"] = cfg.MODEL.OWL.LAYERS
+    return settings
+
+
+def _caption_steps(cfg: CfgNode, amounts: Amounts, kind: str, epochs: int = CAPTION_EPOCHS) -> int:
+    epoch = math.ceil(amounts.captioned / cfg.SOLVER.CAPTIONS_PER_BATCH)
+    return max(min(epochs * epoch, CAPTION_STEPS[kind]), epoch, FEWEST_STEPS // 3)
+
+
+def _fit_boxes_then_captions(cfg: CfgNode, amounts: Amounts, kind: str) -> Settings:
+    count = amounts.images
     batch = 2 if count < MANY_IMAGES else 8 if kind == "cpu" else 16
     settings: Settings = {"SOLVER.IMS_PER_BATCH": batch}
     passes = max(min(MOST_EPOCHS * count, GPU_PASSES), GPU_EPOCHS * count)
     if cfg.MODEL.BACKBONE.FREEZE_AT < 5:  # a paper's model, whose own sizes stay
         settings["SOLVER.BASE_LR"] = cfg.SOLVER.BASE_LR / 10
         passes = passes if kind == "gpu" else CPU_EPOCHS * count
-    else:
+    elif count:
         side = _side(amounts, kind)
         work = (side / BASE_SIDE) ** 2
         settings |= _views(side, amounts, kind)
@@ -50,13 +92,9 @@ def fit_schedule(cfg: CfgNode, amounts: Amounts, device_type: str) -> Settings:
             passes = max(
                 min(MOST_EPOCHS * count, round(TRAINING_PASSES / work)), CPU_EPOCHS * count
             )
-    epoch = math.ceil(amounts.captioned / cfg.SOLVER.CAPTIONS_PER_BATCH)
-    caption_steps = max(min(CAPTION_EPOCHS * epoch, CAPTION_STEPS[kind]), epoch, FEWEST_STEPS // 3)
     return settings | {
-        "DATALOADER.NUM_WORKERS": 1 if kind == "cpu" else 4,
-        "CONCEPTS.MIN_COUNT": min(cfg.CONCEPTS.MIN_COUNT, 1 + amounts.captioned // 50),
         "STAGE.boxes.SOLVER.MAX_ITER": max(math.ceil(passes / batch), FEWEST_STEPS),
-        "STAGE.captions.SOLVER.MAX_ITER": caption_steps,
+        "STAGE.captions.SOLVER.MAX_ITER": _caption_steps(cfg, amounts, kind),
     }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +13,15 @@ from mmcdet.errors import UserError
 # A backbone may be built whole more than once, only to keep a part, and from 16-bit weights.
 BYTES_PER_STORED_BYTE, SPARE_BYTES = 4, 2**30
 MOST_TENSORS = 50_000
+
+
+class Unfilled(torch.overrides.TorchFunctionMode):
+    """Layers made here draw no random weights, which takes longer than loading the real ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_, nn.init.normal_):
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from mmcdet.data import scenes
 from mmcdet.data.catalog import demo_specs
+from mmcdet.hub import DEFAULT_WEIGHTS
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -86,6 +87,28 @@ def tiny_clip(tmp_path_factory):
     weights = open_clip.CLIP(**config).state_dict()
     safetensors.torch.save_file(weights, folder / "open_clip_model.safetensors")
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_owls(tmp_path_factory):
+    """By version, folders as transformers saves them."""
+    from mmcdet.benchmarks.owl import save_random_owl
+
+    sizes = {"intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"hidden_size": 24, "max_position_embeddings": 32}
+    vision = sizes | {"hidden_size": 32, "image_size": 64, "patch_size": 8}
+    folders = {version: tmp_path_factory.mktemp(version) for version in ("OwlViT", "Owlv2")}
+    for version, folder in folders.items():
+        save_random_owl(folder, version, text, vision)
+    return {version.lower(): folder for version, folder in folders.items()}
+
+
+@pytest.fixture
+def default_owl(tiny_owls, tmp_path, monkeypatch):
+    """A working folder in which the default model's name is a toy's folder."""
+    (tmp_path / DEFAULT_WEIGHTS).parent.mkdir()
+    (tmp_path / DEFAULT_WEIGHTS).symlink_to(tiny_owls["owlvit"])
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -197,18 +220,26 @@ TINY_MODELS = {
         "MODEL.ROI_MASK_HEAD.CONV_DIM": 4,
     },
 }
+OWL = "finetune/owl.yaml"
+EVERY_DETECTOR = [*TINY_MODELS, OWL]
 
 
 @pytest.fixture(scope="session")
-def tiny_config_file(tiny_settings, tiny_clip, tmp_path_factory):
+def tiny_config_file(tiny_settings, tiny_clip, tiny_owls, tmp_path_factory):
     """Writes a paper's config with a toy model, and gives its path."""
-    from mmcdet.config import load_config
+    from mmcdet.own_data import load_recipe
 
     def write(name="mmcdet/ovcoco_r50_c4.yaml", **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}
         clip = {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip} if "best" in name else {}
-        overrides = tiny_settings | clip | TINY_MODELS[name] | changes
-        cfg = load_config(name, [item for pair in overrides.items() for item in pair])
+        if name == OWL:
+            own = {key: v for key, v in tiny_settings.items() if not key.startswith("TEXT.")}
+            own |= {"MODEL.WEIGHTS": str(tiny_owls["owlvit"]), "STAGES": ["blocks"]}
+            own |= {"MODEL.OWL.TUNED_BLOCKS": 1, "SOLVER.SOURCES": ["boxes", "captions"]}
+        else:
+            own = tiny_settings | clip | TINY_MODELS[name]
+        overrides = own | changes
+        cfg = load_recipe(name, [item for pair in overrides.items() for item in pair])
         path = tmp_path_factory.mktemp("config") / "tiny.yaml"
         path.write_text(yaml.safe_dump(yaml.safe_load(cfg.dump())))
         return str(path)

@@ -36,7 +36,7 @@ from mmcdet.reproduce.tables import SCALES, read_table, table_files
 SHIPPED = sorted(
     f"{path.parent.name}/{path.name}"
     for path in shipped_configs().glob("*/*.yaml")
-    if path.parent.name != "base"
+    if path.parent.name != "base" and path.name != "owl.yaml"  # see test_owl_tuning.py
 )
 # Only sizes: what a config or a row chooses must stay as it is.
 SIZES = (
@@ -88,9 +88,8 @@ def take_a_step(tiny_settings, tiny_clip):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_config_takes_a_step_in_each_stage(name, take_a_step):
-    base = (
-        flatten(load_config("quick/coco_mini_aligndet.yaml")) if name.startswith("finetune") else {}
-    )
+    needs_a_model = name.startswith("finetune") and "frozen_clip" not in name
+    base = flatten(load_config("quick/coco_mini_aligndet.yaml")) if needs_a_model else {}
     cfg = load_config(name, base={key: base[key] for key in base if not key.startswith("SOLVER")})
     for stage in cfg.STAGES:
         take_a_step(stage_config(cfg, stage))
@@ -120,7 +119,9 @@ def test_every_row_of_a_table_takes_a_step(name, take_a_step):
         assert scale != "full" or len(set(folders)) == len(folders)
 
 
-def test_no_config_key_is_ignored(take_a_step, tiny_config_file, tmp_path, monkeypatch):
+def test_no_config_key_is_ignored(
+    take_a_step, tiny_config_file, default_owl, scene_specs, tmp_path, monkeypatch
+):
     read, get, items = set(), dict.__getitem__, dict.items
 
     def spying_get(node, key):
@@ -143,6 +144,9 @@ def test_no_config_key_is_ignored(take_a_step, tiny_config_file, tmp_path, monke
         MODEL__WEIGHTS=str(tmp_path / "run/model_final.pth"), STAGES=["boxes"]
     )
     main(["train", "--config-file", onward, "--output", str(tmp_path / "onward")])
+    boxes, captions = scene_specs["demo_boxes"], scene_specs["demo_captions"]
+    own = ["--boxes", boxes.boxes, "--images", boxes.images, "SOLVER.MAX_ITER", "1"]
+    main(["train", *own, "--captions", captions.captions, "--caption-images", captions.images])
     lvis = {
         "images": [
             {"id": 1, "file_name": "", "neg_category_ids": [], "not_exhaustive_category_ids": []}

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_MODELS
+from conftest import EVERY_DETECTOR
 from rank_gradients import first_gradients
 from torch.testing import assert_close
 
@@ -40,7 +40,7 @@ def skip_without_cuda():
         pytest.skip("needs a CUDA device")
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", EVERY_DETECTOR)
 @pytest.mark.parametrize("micro_batch", [0, 2])
 def test_cuda_gives_the_cpus_losses_and_gradients(name, micro_batch, tiny_config_file, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -68,7 +68,7 @@ def test_cuda_gives_the_cpus_losses_and_gradients(name, micro_batch, tiny_config
     assert_close(ours, theirs, atol=1e-3 * theirs.abs().max().item(), rtol=0)
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", EVERY_DETECTOR)
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
 def test_the_loss_falls_under_autocast(name, dtype, tiny_config_file, tmp_path):
     config = tiny_config_file(
@@ -94,7 +94,7 @@ def test_the_loss_falls_under_autocast(name, dtype, tiny_config_file, tmp_path):
     assert not list(tmp_path.rglob("*.features"))
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", EVERY_DETECTOR)
 def test_a_step_rarely_waits_for_the_device(name, tiny_trainer, tiny_config_file):
     settings = {"MODEL.DEVICE": CUDA, "SOLVER.MIXING": "together"}
     tiny_config_file(name, **settings)
@@ -112,10 +112,11 @@ def test_a_step_rarely_waits_for_the_device(name, tiny_trainer, tiny_config_file
     assert len(waits) <= 12, waits
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize("name", EVERY_DETECTOR)
 def test_cuda_predicts_what_the_cpu_does(name, tiny_trainer, scene_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    tiny_trainer(name, MODEL__BACKBONE__CACHE_GB=0).save(tmp_path / "model.pth")
+    settings = {"MODEL.BACKBONE.CACHE_GB": 0, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0}
+    tiny_trainer(name, **settings).save(tmp_path / "model.pth")
     skip_without_cuda()
 
     def best_scores(device, dtype):

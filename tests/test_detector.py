@@ -14,13 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
+from torchvision.ops import box_iou
 
 from mmcdet import Detector, UserError
 from mmcdet.cli import main
 from mmcdet.data.geometry import ShortSide
 from mmcdet.data.samples import SampleMaker
 from mmcdet.engine.feed import announce
-from mmcdet.inference.export import _resized
+from mmcdet.inference.drawing import label_places
+from mmcdet.inference.traced_resizing import resized
 
 C4, CASCADE, ATSS, DEFAULT = (
     "mmcdet/ovcoco_r50_c4.yaml",
@@ -206,7 +208,7 @@ def test_the_graphs_resizing_gives_pillows_very_pixels(height, width, short, mor
     pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
     maker = SampleMaker(ShortSide([short], short + more), "RGB", 1)
     wanted = maker.of_picture(Image.fromarray(pixels)).image
-    assert torch.equal(_resized(torch.from_numpy(pixels), short, short + more), wanted.float())
+    assert torch.equal(resized(torch.from_numpy(pixels), short, short + more), wanted.float())
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_onnx_runtime_matches_pytorch(name, changes, threshold, weights, picture
 def test_the_traced_resizing_keeps_its_precision(tmp_path):
     class Resize(torch.nn.Module):
         def forward(self, image):
-            return _resized(image, 448, 448)
+            return resized(image, 448, 448)
 
     traced, other = (torch.randint(256, (side, 640, 3), dtype=torch.uint8) for side in (90, 480))
     options = {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}, "opset_version": 17}
@@ -244,3 +246,9 @@ def test_the_traced_resizing_keeps_its_precision(tmp_path):
 def test_a_repeated_name_keeps_the_later_names_places(detector):
     names, (question,) = detector.questions("star, star, ring", None)
     assert names == ["star", "star", "ring"] and question.class_ids.tolist() == [0, 2]
+
+
+def test_labels_of_nearby_boxes_do_not_cover_each_other():
+    boxes = np.array([[0.0, 0, 90, 90], [2, 1, 92, 91], [4, 0, 88, 95], [5, 5, 90, 90]])
+    places = torch.from_numpy(label_places(boxes, [(60, 12)] * 4, (100, 100)))
+    assert box_iou(places, places).count_nonzero() == 4 and 0 <= places.min() < places.max() <= 100

@@ -14,6 +14,7 @@ from PIL import Image
 from mmcdet import Detector
 from mmcdet.cli import main
 from mmcdet.config import as_overrides, load_config
+from mmcdet.data import scenes
 from mmcdet.data.catalog import DataSpec, resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.samples import Sample, SampleText
@@ -21,7 +22,7 @@ from mmcdet.data.sources import load_training_data
 from mmcdet.evaluation.detections import Detections
 from mmcdet.evaluation.diagnosis import Diagnosis
 from mmcdet.evaluation.threshold import fit_threshold
-from mmcdet.own_data import OwnFiles, own_data_config
+from mmcdet.own_data import FROZEN_CLIP_RECIPE, OwnFiles, own_data_config
 from mmcdet.schedule import Amounts, fit_schedule
 
 README = Path(__file__).parents[1] / "README.md"
@@ -54,6 +55,7 @@ def run(scene_folder, tiny_clip, tmp_path_factory):
     data += ["--captions", "annotations/captions_captions.json", "--caption-images", "captions"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(scene_folder)
+        data += ["--config-file", FROZEN_CLIP_RECIPE]
         main(["train", *data, "--novel", "Squares,moon", "--output", str(folder), *words(toy)])
     return folder
 
@@ -71,9 +73,8 @@ def test_one_command_gives_a_model_a_threshold_and_a_diagnosis(run):
     assert {"circle", "Squares", "moon"} <= set(detector.classes)
 
 
-def test_the_readmes_python_example_runs(run, scene_folder, monkeypatch):
+def test_the_readmes_python_example_runs(default_owl, scene_folder):
     (example,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
-    monkeypatch.chdir(run.parents[1])
     Image.open(scene_folder / "val/0001.png").save("photo.jpg")
     exec(example, {})
     assert Image.open("found.jpg").size == (128, 128)
@@ -87,6 +88,7 @@ def test_fine_tuning_keeps_what_the_model_found(run, scene_folder, tmp_path):
     start = shutil.copy(run / "model_final.pth", tmp_path / "start.pth")
     data = ["--boxes", str(tmp_path / "boxes.json"), "--images", str(scene_folder / "boxes")]
     sizes = {"INPUT.MAX_SIZE_TRAIN": 64, "INPUT.MAX_SIZE_TEST": 64, "SOLVER.WARMUP_ITERS": 0}
+    sizes |= {"TEST.KEEP_BEST": False}
     options = ["--weights", str(start), "--output", str(tmp_path / "tuned"), *words(SHORT | sizes)]
     main(["train", *data, *options])
     before, picture = Detector.load(start), scene_folder / "val/0001.png"
@@ -116,18 +118,22 @@ def test_fine_tuning_keeps_what_the_model_found(run, scene_folder, tmp_path):
     assert after == before | {"score": pytest.approx(before["score"], rel=1e-5)}
 
 
-def test_held_out_pictures_are_in_no_source(files):
-    cfg = own_data_config(OwnFiles(**files), None, ["SOLVER.SOURCES", "[boxes, captions]"])
-    (held_out,) = load_test_boxes(resolve_spec(cfg.DATASETS.TEST[0])).records
+def test_held_out_pictures_are_in_no_source(default_owl, tmp_path):
+    scenes.write_scenes(tmp_path / "s", {"boxes": 1, "grounding": 1, "captions": 1, "val": 20})
+    boxes, captions = (f"s/annotations/{kind}_val.json" for kind in ("instances", "captions"))
+    both = ["SOLVER.SOURCES", "[boxes, captions]"]
+    cfg = own_data_config(OwnFiles(boxes, "s/val", captions), None, both)
+    held_out = {r["file"] for r in load_test_boxes(resolve_spec(cfg.DATASETS.TEST[0])).records}
     for source in load_training_data(cfg).sources:
         trained = [record["file"] for record in source.datasets[0].records]
-        assert len(trained) == 4 and held_out["file"] not in trained
+        assert (len(trained), len(held_out)) == (17, 3) and held_out.isdisjoint(trained)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "stages"), [(None, ["boxes"]), ("aligndet/swin_t.yaml", ["train"])]
+    ("recipe", "stages"),
+    [(None, ["vectors"]), (FROZEN_CLIP_RECIPE, ["boxes"]), ("aligndet/swin_t.yaml", ["train"])],
 )
-def test_captions_are_optional(files, recipe, stages):
+def test_captions_are_optional(default_owl, files, recipe, stages):
     cfg = own_data_config(OwnFiles(files["boxes"], files["images"]), recipe, ["SEED", 7])
     assert (stages, 7) == (cfg.STAGES, cfg.SEED)
     assert cfg.STAGE[stages[0]].SOLVER.SOURCES == ["boxes"]
@@ -143,12 +149,11 @@ def test_captions_are_optional(files, recipe, stages):
         (["--captions", "gone.csv"], "gone.csv"),
     ],
 )
-def test_a_mistaken_option_is_named(files, options, message, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_mistaken_option_is_named(files, options, message, default_owl, tmp_path):
     given = {"--boxes": files["boxes"], "--images": files["images"]} | dict([options])
     with pytest.raises(SystemExit, match=message):
         main(["train", *as_overrides(given)])
-    assert list(tmp_path.iterdir()) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["google"]
 
 
 def test_two_classes_that_read_alike_are_refused(files, tmp_path):

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from conftest import TINY_MODELS, use_gpu_algorithms
+from conftest import OWL, TINY_MODELS, use_gpu_algorithms
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -61,7 +61,7 @@ class HostCopies(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("name", "most_operations", "most_waits"),
-    [(C4, 3300, 5), (CENTERNET2, 5000, 6), (ATSS, 4500, 0), (DEFAULT, 2500, 5)],
+    [(C4, 3300, 5), (CENTERNET2, 5000, 6), (ATSS, 4500, 0), (DEFAULT, 2500, 5), (OWL, 1200, 0)],
 )
 def test_a_step_takes_few_operations_and_waits_whatever_its_batch(
     name, most_operations, most_waits, tiny_trainer, monkeypatch
@@ -81,7 +81,7 @@ def test_a_step_takes_few_operations_and_waits_whatever_its_batch(
     assert large["waits"] <= most_waits
 
 
-@pytest.mark.parametrize("name", [C4, CENTERNET2, ATSS])
+@pytest.mark.parametrize("name", [C4, CENTERNET2, ATSS, OWL])
 def test_the_compiled_parts_have_no_break_and_few_graphs(name, tiny_trainer):
     settings = TOGETHER | {"INPUT.MIN_SIZE_TRAIN": [64], "INPUT.MIN_SIZE_CAPTIONS": [32]}
     plain, compiled = (tiny_trainer(name, **settings) for _ in range(2))

@@ -1,5 +1,4 @@
-# The default recipe: small heads on CLIP's frozen ResNet-50, whose own naming of each region joins
-# theirs. `mmcdet train --boxes ...` fits its picture sizes and step counts to the data.
+# Small heads on CLIP's frozen ResNet-50, whose own naming of each region joins theirs.
 _BASE_: ../finetune/own_data.yaml
 INPUT:
   FORMAT: RGB

@@ -1,6 +1,6 @@
-# The solver of `mmcdet train --boxes ...`. With --weights, it is laid over the checkpoint's own model
-# settings. The command fits the batch and the step counts to the data, and gives a model whose
-# backbone is not frozen a tenth of the rate.
+# The solver of `mmcdet train --boxes ... --weights W`, for any model but OWL. It is laid over the
+# checkpoint's own settings. The command fits the batch and the step counts to the data, and gives a
+# model whose backbone is not frozen a tenth of the rate.
 DATALOADER:
   NUM_WORKERS: 1
   REPEAT_THRESHOLD: 0

@@ -22,7 +22,7 @@ from mmcdet.benchmarks.stock_layers import stock_atss
 from mmcdet.benchmarks.timing import race
 from mmcdet.benchmarks.training import ALIGNDET, OVCOCO, OVLVIS, Bench
 from mmcdet.inference.detector import Detector
-from mmcdet.own_data import DEFAULT_RECIPE
+from mmcdet.own_data import FROZEN_CLIP_RECIPE
 
 CLASS_COUNTS = (10, 1203)
 
@@ -97,5 +97,5 @@ def atss_inference(bench: Bench) -> dict[str, float]:
 
 
 def default_inference(bench: Bench) -> dict[str, float]:
-    """The default recipe's model. Detectron2 has no counterpart."""
-    return _detect(bench, DEFAULT_RECIPE, "boxes")
+    """The frozen-CLIP recipe's model. Detectron2 has no counterpart."""
+    return _detect(bench, FROZEN_CLIP_RECIPE, "boxes")

@@ -94,12 +94,19 @@ def made_up_trainer(
     return trainer
 
 
+def picture_files(folder: Path) -> list[Path]:
+    """One for each of `COCO_SIZES`."""
+    rng, files = random.Random(0), [folder / f"{index}.jpg" for index in range(len(COCO_SIZES))]
+    for file, (width, height) in zip(files, COCO_SIZES, strict=True):
+        coarse = Image.frombytes("RGB", (width // 16, height // 16), rng.randbytes(width * height))
+        coarse.resize((width, height)).save(file)
+    return files
+
+
 def _pictures(source: str, classes: Sequence[str], count: int, folder: Path) -> Dataset:
     """Their files repeat, and their boxes and captions do not."""
     rng, vocabulary = random.Random(0), words(NUM_CONCEPTS)
-    for index, (width, height) in enumerate(COCO_SIZES):
-        coarse = Image.frombytes("RGB", (width // 16, height // 16), rng.randbytes(width * height))
-        coarse.resize((width, height)).save(folder / f"{index}.jpg")
+    picture_files(folder)
 
     def record(index: int) -> Record:
         width, height = COCO_SIZES[index % len(COCO_SIZES)]

@@ -44,8 +44,8 @@ def _write_files(
         for box, label in zip(truth.tolist(), labels.tolist(), strict=True):
             outline = rng.uniform(0, SIDE, (1, 2 * POLYGON_POINTS)).round(2).tolist()
             entry = {"id": len(annotations) + 1, "image_id": image, "category_id": label}
-            entry |= {"bbox": box, "area": box[2] * box[3], "iscrowd": 0, "segmentation": outline}
-            annotations.append(entry)
+            shape = {"bbox": box, "area": box[2] * box[3], "iscrowd": 0, "segmentation": outline}
+            annotations.append(entry | shape)
         near = rng.integers(boxes, size=detections)
         found = (truth[near] * rng.lognormal(0, 0.1, (detections, 4))).round(2)
         is_right = rng.random(detections) < 0.3

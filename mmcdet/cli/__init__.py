@@ -1,6 +1,7 @@
 """The `mmcdet` command. Each subcommand imports PyTorch only when it runs, so --help is instant."""
 
 import argparse
+import gc
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,16 @@ COMMANDS = {
     "import-detic": import_detic,
     "benchmark": benchmark,
 }
+
+
+def run_as_program() -> None:
+    """The imports make millions of lasting objects. The collector would walk them again and again,
+    and once more on leaving, which together is a quarter of a short command's time."""
+    gc.set_threshold(200_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -29,6 +29,7 @@ BENCHMARKS = {
     "centernet2_inference": ("inference", False),
     "atss_inference": ("inference", False),
     "default_inference": ("inference", False),
+    "owl_inference": ("owl", False),
     "coco_scoring": ("scoring", False),
     "lvis_scoring": ("scoring", False),
     "pair_loss": ("scale", False),

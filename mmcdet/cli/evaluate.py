@@ -8,14 +8,20 @@ from typing import Any
 
 import yaml
 
-from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
+from mmcdet.cli.process import (
+    add_launch_arguments,
+    add_overrides,
+    add_weights,
+    class_list,
+    run_on_all_ranks,
+)
 from mmcdet.errors import UserError
 from mmcdet.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    scored = parser.add_mutually_exclusive_group(required=True)
-    scored.add_argument("--weights", type=Path, metavar="W", help="a checkpoint")
+    scored = parser.add_mutually_exclusive_group()
+    add_weights(scored)
     scored.add_argument("--predictions", type=Path, metavar="P", help="a COCO results file")
     data = parser.add_mutually_exclusive_group(required=True)
     data.add_argument(
@@ -47,7 +53,7 @@ def _name_or_mapping(text: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.boxes and args.weights and not args.images:
+    if args.boxes and not args.predictions and not args.images:
         raise UserError("--boxes needs --images, the folder of its pictures.")
     if args.dataset and (args.images or args.novel):
         raise UserError("--images and --novel go with --boxes. A built-in data set has its own.")
@@ -72,7 +78,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     check_present(
         dataclasses.replace(spec, images="") if args.predictions else spec for spec in specs
     )
-    scored, runs_model = args.weights or args.predictions, bool(args.weights)
+    scored, runs_model = args.predictions or args.weights, not args.predictions
     if args.output:
         folder = EvaluationFolder(args.output, scored, specs, runs_model)
         if not args.overwrite:
@@ -83,7 +89,8 @@ def _evaluate(args: argparse.Namespace) -> None:
         cfg = load_config(None, args.overrides)
         evaluate = functools.partial(evaluate_predictions, cfg, args.predictions, specs[0])
     else:
-        model = TrainedModel(args.weights, args.overrides)
+        with distributed.one_rank_first():  # for downloads
+            model = TrainedModel(args.weights, args.overrides)
         if any(spec.captions for spec in specs) and not (
             model.method and "captions" in model.cfg.SOLVER.SOURCES
         ):

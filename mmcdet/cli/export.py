@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mmcdet.cli.process import add_detector_arguments, load_detector
 from mmcdet.errors import UserError
+from mmcdet.hub import is_pretrained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = args.output or args.weights.with_suffix(".onnx")
+    beside = args.weights.with_suffix(".onnx")
+    output = args.output or (Path(beside.name) if is_pretrained(args.weights) else beside)
     if output.exists():
         raise UserError(f"{output} exists. Remove it, or choose another --output.")
     from mmcdet.inference.export import export_onnx
 
-    names = export_onnx(load_detector(args), args.classes, args.threshold, output)
+    names = export_onnx(*load_detector(args), args.threshold, output)
     print(f"Wrote {output}, which finds {len(names):,} classes.")

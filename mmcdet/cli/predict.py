@@ -40,22 +40,31 @@ def run(args: argparse.Namespace) -> None:
     files = [file for file in expand(args.inputs) if isinstance(file, Path)]
     if args.output:
         check_folder(args.output, files, args.overwrite, draw=not args.no_drawing)
-    detector = load_detector(args)
-    names, _ = detector.questions(args.classes, args.threshold)
+    detector, classes = load_detector(args)
+    names, _ = detector.questions(classes, args.threshold)
     total = None if any(file.suffix.lower() in VIDEO_SUFFIXES for file in files) else len(files)
-    found = detector.stream(files, names, args.threshold, args.embeddings, on_error=skip)
+    found = detector.stream(files, classes, args.threshold, args.embeddings, on_error=skip)
     first = next(found, None)  # earlier predictions stay until there is a new one
     if first is None:
         raise UserError("None of the inputs could be read.")
     folder = args.output or new_folder("predict")
     cap, num_capped = detector.model.detections_per_image, 0
+    closest = None
     with PredictionWriter(folder, names, skipped, draw=not args.no_drawing) as writer:
         pairs = itertools.chain([first], found)
         for picture, prediction in tqdm(pairs, total=total, unit="picture", disable=None):
             writer.add(picture, prediction)
             num_capped += len(prediction) == cap
+            if (miss := prediction.near_miss) and (not closest or miss.score > closest.score):
+                closest = miss
     note = f" {len(skipped):,} files were skipped." * bool(skipped)
     print(f"{writer.num_detections:,} detections in {len(writer.images):,} pictures.{note}")
+    if closest and not writer.num_detections:
+        label, score, threshold = closest
+        print(
+            f"Nothing reached the threshold of {threshold:.2g}. The best score below it is "
+            f"{score:.3f}, for {label!r}. --threshold T lowers it."
+        )
     if num_capped:
         print(
             f"{num_capped:,} reached this model's cap of {cap:,} boxes a picture. "

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from mmcdet.errors import UserError
 from mmcdet.files import NO_ROOM
+from mmcdet.hub import DEFAULT_WEIGHTS, is_pretrained
 
 if TYPE_CHECKING:
-    from mmcdet.inference.detector import Detector
+    from mmcdet.inference.detector import Classes, Detector
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -70,11 +71,30 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to replace")
 
 
+def add_weights(parser: Any) -> None:
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        default=Path(DEFAULT_WEIGHTS),
+        metavar="W",
+        help="a checkpoint, or an OWL's Hugging Face name or folder; default: %(default)s",
+    )
+
+
 def add_detector_arguments(parser: argparse.ArgumentParser, device: str | None = None) -> None:
     """With a `device`, the user has no choice of it."""
-    parser.add_argument("--weights", type=Path, required=True, metavar="W", help="a checkpoint")
+    add_weights(parser)
     parser.add_argument(
         "--classes", type=class_list, metavar="A,B", help="any names; default: those trained on"
+    )
+    parser.add_argument(
+        "--examples",
+        type=Path,
+        metavar="X",
+        help="more classes, shown by a few boxes or by a subfolder of crops for each",
+    )
+    parser.add_argument(
+        "--example-images", type=Path, metavar="DIR", help="default: beside those boxes"
     )
     parser.add_argument(
         "--threshold", type=float, metavar="T", help="default: the one fitted on validation data"
@@ -87,11 +107,20 @@ def add_detector_arguments(parser: argparse.ArgumentParser, device: str | None =
     parser.set_defaults(device=device or "auto")
 
 
-def load_detector(args: argparse.Namespace) -> "Detector":
+def load_detector(args: argparse.Namespace) -> tuple["Detector", "Classes | None"]:
+    """With the classes to ask it for."""
     from mmcdet.inference.detector import Detector
+    from mmcdet.inference.examples import read_examples
 
     prepare_process(quiet=False)
-    return Detector.load(args.weights, args.device, args.set)
+    classes = args.classes
+    if args.examples:
+        classes = dict.fromkeys(classes or ()) | read_examples(args.examples, args.example_images)
+    elif args.example_images:
+        raise UserError("--example-images needs --examples.")
+    elif not classes and is_pretrained(args.weights):  # before any download
+        raise UserError('Say what to find, as in --classes "person,red umbrella".')
+    return Detector.load(args.weights, args.device, args.set), classes
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:

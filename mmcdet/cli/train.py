@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
 from mmcdet.errors import UserError
+from mmcdet.hub import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument(
         "--weights",
         metavar="W",
-        help="a checkpoint to start from; tuned on --boxes, it still finds what it found",
+        help=f"a checkpoint or an OWL to start from; default: {DEFAULT_WEIGHTS}",
     )
     parser.add_argument("--config-file", metavar="F", help="a path, or a name like quick/demo.yaml")
     parser.add_argument("--output", metavar="DIR", help="the same as OUTPUT_DIR DIR")
@@ -53,17 +54,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def config_of(args: argparse.Namespace) -> "CfgNode":
-    from mmcdet.config import load_config
-    from mmcdet.own_data import OwnFiles, own_data_config
+    from mmcdet.own_data import OwnFiles, load_recipe, own_data_config
 
     overrides = ["OUTPUT_DIR", args.output] * bool(args.output) + args.overrides
     options = [field.name for field in dataclasses.fields(OwnFiles)]
     given = {name: getattr(args, name) for name in options if getattr(args, name, None)}
     if args.config_file and given.keys() <= {"weights"}:
         weights = ["MODEL.WEIGHTS", args.weights] if given else []
-        return load_config(args.config_file, weights + overrides)
-    if not {"boxes", "images"} <= given.keys():
-        raise UserError("Give --boxes and --images, or a --config-file without other data.")
+        return load_recipe(args.config_file, weights + overrides)
+    if not {"boxes", "captions"} & given.keys():
+        raise UserError(
+            "Give --boxes or --captions with --images, or a --config-file without other data."
+        )
     for option, needed in (("val_images", "val_boxes"), ("caption_images", "captions")):
         if option in given and needed not in given:
             raise UserError(f"--{option} needs --{needed}.".replace("_", "-"))

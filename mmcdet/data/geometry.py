@@ -18,8 +18,8 @@ class View:
     """Resize, then keep a window, then perhaps flip it. Sizes are width, height."""
 
     original: tuple[int, int]
-    resized: tuple[int, int]
-    size: tuple[int, int]
+    resized: tuple[Any, Any]  # whole pixels, except in a padded square
+    size: tuple[Any, Any]
     corner: tuple[int, int] = (0, 0)
     flipped: bool = False
 

@@ -16,6 +16,7 @@ from mmcdet.data.geometry import ResizeCrop, ShortSide, View
 from mmcdet.data.images import UnreadableImage, padded_size, read_image
 from mmcdet.data.records import Annotation, Dataset, Record
 from mmcdet.data.shapes import StepShapes
+from mmcdet.data.square import Square
 from mmcdet.text.concepts import Mention
 
 Polygons = list[np.ndarray]  # each is x, y, x, y, ...
@@ -43,11 +44,12 @@ class Sample:
     file: str = ""
     original_size: tuple[int, int] = (0, 0)
     position: int = 0  # in its source's global batch
+    extent: tuple[float, float] | None = None  # the picture's height and width, if `image` has more
 
 
 @dataclass(frozen=True)
 class SampleMaker:
-    resize: ShortSide | ResizeCrop
+    resize: ShortSide | ResizeCrop | Square
     channel_order: str
     pad_multiple: int
     flip: bool = False
@@ -69,7 +71,6 @@ class SampleMaker:
     ) -> Sample:
         rng, record = random.Random(seed), record or Record(id=0, file="")
         view = self.resize(picture.size, rng, step or StepShapes(seed))
-        canvas = self.resize.canvas(view, step) if step else view.size
         text = SampleText(seed, caption=record.get("captions", [""])[0])
         if "mentions" in record:
             text = caption_text(record, rng.randrange(len(record["captions"])), seed)
@@ -82,13 +83,16 @@ class SampleMaker:
         boxes = torch.tensor(corners, dtype=torch.float32).flatten(1)
         visible = ((boxes[:, 2:] - boxes[:, :2]) > 1e-5).all(dim=1)
         objects = list(itertools.compress(objects, visible.tolist()))
+        image = view.pixels(picture, self.channel_order)
+        canvas = self.resize.canvas(view, step) if step else (image.shape[2], image.shape[1])
         return Sample(
-            image=view.pixels(picture, self.channel_order),
+            image=image,
             padded_size=padded_size(canvas[::-1], self.pad_multiple),
             text=dataclasses.replace(text, box_names=tuple(box["name"] for box in objects)),
             boxes=boxes[visible],
             polygons=[_polygons(box, view) for box in objects],
             original_size=(picture.height, picture.width),
+            extent=view.size[::-1],
         )
 
 

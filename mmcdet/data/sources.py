@@ -20,9 +20,11 @@ from mmcdet.data.geometry import ResizeCrop, ShortSide
 from mmcdet.data.records import Dataset
 from mmcdet.data.samples import SampleMaker
 from mmcdet.data.shapes import ShapeGroups
+from mmcdet.data.square import Square
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
 from mmcdet.errors import UserError
+from mmcdet.hub import is_pretrained
 from mmcdet.text.concepts import ConceptVocabulary, concept_of
 from mmcdet.text.names import normalize_name
 
@@ -80,7 +82,8 @@ def all_specs(cfg: CfgNode) -> list[DataSpec]:
 
 
 def starting_files(cfg: CfgNode) -> list[str]:
-    return [cfg.MODEL.WEIGHTS] if cfg.MODEL.WEIGHTS and "://" not in cfg.MODEL.WEIGHTS else []
+    weights = cfg.MODEL.WEIGHTS
+    return [weights] if weights and "://" not in weights and not is_pretrained(weights) else []
 
 
 def check_inputs(stages: Sequence[CfgNode], resuming: bool = False) -> None:
@@ -156,12 +159,15 @@ def make_source(cfg: CfgNode, name: str, datasets: Sequence[Dataset]) -> Source:
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
     if name == "boxes" and threshold:
         repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)
-    shapes = None if sizes.RESIZE_CROP.ENABLED else ShapeGroups.of(datasets, sizes.SHAPE_GROUPS)
+    has_one_canvas = sizes.RESIZE_CROP.ENABLED or sizes.SQUARE.SIDE
+    shapes = None if has_one_canvas else ShapeGroups.of(datasets, sizes.SHAPE_GROUPS)
     return Source(name, datasets, maker, batch, micro_batch, repeats, shapes)
 
 
-def _training_resize(sizes: CfgNode, source: str) -> ShortSide | ResizeCrop:
-    crop = sizes.RESIZE_CROP
+def _training_resize(sizes: CfgNode, source: str) -> ShortSide | ResizeCrop | Square:
+    crop, square = sizes.RESIZE_CROP, sizes.SQUARE
+    if square.SIDE:  # a crop could cut away what a caption names
+        return Square(square.SIDE, square.PAD, (1, 1) if source == "captions" else square.SCALES)
     if source == "captions" and crop.ENABLED:
         return ResizeCrop(crop.CAPTION_SIDE, crop.CAPTION_SCALES)
     if source == "captions":
@@ -172,13 +178,18 @@ def _training_resize(sizes: CfgNode, source: str) -> ShortSide | ResizeCrop:
 
 
 def testing_sample_maker(cfg: CfgNode) -> SampleMaker:
-    resize = ShortSide([cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
-    return SampleMaker(resize, cfg.INPUT.FORMAT, cfg.INPUT.PAD_MULTIPLE_TEST)
+    sizes = cfg.INPUT
+    if sizes.SQUARE.SIDE:
+        return SampleMaker(Square(sizes.SQUARE.SIDE, sizes.SQUARE.PAD), sizes.FORMAT, 1)
+    resize = ShortSide([sizes.MIN_SIZE_TEST], sizes.MAX_SIZE_TEST)
+    return SampleMaker(resize, sizes.FORMAT, sizes.PAD_MULTIPLE_TEST)
 
 
 def held_out_caption_maker(cfg: CfgNode) -> SampleMaker:
     """Whole pictures, at the size that the caption losses were trained on."""
     resize = _training_resize(cfg.INPUT, "captions")
+    if isinstance(resize, Square):
+        return testing_sample_maker(cfg)
     if isinstance(resize, ResizeCrop):
         resize = ShortSide([resize.side], resize.side)
     resize = ShortSide([max(resize.choices)], resize.max_side)

@@ -136,7 +136,7 @@ class Steps(torch.utils.data.Dataset):
         if not self.alternate:
             return [self.share(source, step) for source in self.sources]
         epoch, turn = divmod(step, self.per_epoch)
-        source = self.sources[self._source_by_turn[turn]]
+        source = self.sources[int(self._source_by_turn[turn])]
         batch = epoch * source.batches_per_epoch + int(self._batch_by_turn[turn])
         return [self.share(source, batch)]
 

@@ -14,13 +14,15 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, with_overrides
+from mmcdet.engine.owl_import import read_pretrained
 from mmcdet.engine.stored_settings import OF_ITS_MACHINE, check_harmless, stored_config
 from mmcdet.engine.tensor_files import read_tensors
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
+from mmcdet.hub import is_pretrained
 from mmcdet.modeling.detector import OpenVocabularyDetector, build_detector
-from mmcdet.text.encoders import ClipEncoder, TextEncoder
-from mmcdet.weight_budget import weight_budget
+from mmcdet.text.encoders import TextEncoder
+from mmcdet.weight_budget import Unfilled, weight_budget
 
 FORMAT_VERSION = 1
 SAME_ENCODER_COSINE = 0.999
@@ -41,6 +43,7 @@ class _Vocabulary(msgspec.Struct):
     names: list[str]
     vectors: torch.Tensor
     references: dict[str, torch.Tensor] = {}
+    taught: list[str] | None = None
 
 
 class _TextEncoder(msgspec.Struct):
@@ -54,6 +57,7 @@ class _Saw(msgspec.Struct):
     test_names_in_concepts: bool | None
     boxes: dict[str, int] = {}
     mentions: dict[str, int] = {}
+    pretrained_detector: str | None = None
 
 
 class _Layout(msgspec.Struct):
@@ -88,9 +92,16 @@ def _check_layout(content: Any, path: Path) -> None:
 class Checkpoint:
     path: Path
     content: dict[str, Any]
+    file: Path | None = None  # with the weights, if `path` is a pretrained model's name or folder
 
     @classmethod
     def read(cls, path: str | Path) -> "Checkpoint":
+        if is_pretrained(path):
+            content, file = read_pretrained(path)
+            config = flatten(stored_config(content["config"], Path(path)))
+            return cls(
+                Path(path), content | {"format_version": FORMAT_VERSION, "config": config}, file
+            )
         content = read_tensors(path)
         if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
             raise UserError(
@@ -136,7 +147,7 @@ class Checkpoint:
         """With its weights, on the CPU. `cfg` is its config, but for what the user has `chosen`."""
         check_harmless(flatten(cfg), chosen, self.path)
         self._check_shapes(cfg)
-        with self.building():
+        with self.building(), Unfilled():
             detector = build_detector(cfg, self._text_width)
         self.restore(detector, self.content["model"])
         return detector
@@ -162,7 +173,7 @@ class Checkpoint:
         start = f"{self.path} is of another architecture: its config"
         message = f"{start} asks for far more weights than it holds. {OWN_CONFIG_ADVICE}"
         try:
-            with weight_budget(self.path.stat().st_size, message):
+            with weight_budget((self.file or self.path).stat().st_size, message):
                 yield
         except BUILDING_ERRORS as error:
             cause = str(error).partition("\n")[0]
@@ -177,13 +188,19 @@ class Checkpoint:
     def student(self) -> dict[str, Any]:
         return {key: value for key, value in self.content.items() if key != "training"}
 
+    @property
+    def taught(self) -> list[str] | None:
+        """The names whose vectors were learned, if that is how it was trained."""
+        return self.content["vocabulary"].get("taught")
+
     def stored_vectors(self, cfg: CfgNode) -> dict[str, torch.Tensor]:
-        """By class name; none if `cfg` asks for other text settings than they were made with."""
+        """By name. Only the learned ones, if `cfg` has other text settings than made them."""
         vocabulary = self.content["vocabulary"]
-        if cfg.TEXT != self.config.TEXT:
-            return {}
         own = dict(zip(vocabulary["names"], vocabulary["vectors"], strict=True))
-        return vocabulary.get("references", {}) | own
+        stored = vocabulary.get("references", {}) | own
+        if cfg.TEXT == self.config.TEXT:
+            return stored
+        return {name: stored[name] for name in self.taught or () if name in stored}
 
     def restore(
         self,
@@ -225,11 +242,11 @@ class Checkpoint:
                     "SOLVER.TEXT_LR_FACTOR 0 then keeps it as it is."
                 )
             self.restore(encoder, stored["weights"])
-        ours, theirs, text = encoder.fingerprint(), stored["fingerprint"], self.config.TEXT
-        if theirs is None:  # imported: all that is known is that it was a CLIP of this width
-            is_same = len(ours) == self._text_width
-            is_same &= isinstance(encoder, ClipEncoder)
+        theirs, text = stored["fingerprint"], self.config.TEXT
+        if theirs is None:  # imported: all that is known is its kind and width
+            is_same = encoder.width == self._text_width and encoder.kind == text.ENCODER
         else:
+            ours = encoder.fingerprint()
             is_same = ours.shape == theirs.shape and bool(ours @ theirs >= SAME_ENCODER_COSINE)
         if not is_same:
             raise UserError(
@@ -243,8 +260,12 @@ def student_content(
     detector: OpenVocabularyDetector,
     saw: Mapping[str, Any],
     encoder: TextEncoder | None = None,
+    taught: Mapping[str, torch.Tensor] | None = None,
 ) -> dict[str, Any]:
-    """All that detection needs. `saw` says what the model was trained on."""
+    """All that detection needs. `saw` says what the model was trained on.
+
+    `taught` has the vectors of names that were learned, and not encoded.
+    """
     vectors = detector.class_vectors
     if encoder is not None and cfg.TEXT.TRAINABLE:
         with torch.no_grad():
@@ -252,11 +273,21 @@ def student_content(
     references = {}
     if encoder is not None and (names := tuple(detector.reference_names)):
         references = dict(zip(names, encoder.constant_names(names).cpu(), strict=True))
+    vocabulary = {"names": detector.class_names, "vectors": vectors, "references": references}
+    if taught is not None:
+        own = dict(zip(detector.class_names, vectors, strict=True))
+        rows = [taught.get(name, vector) for name, vector in own.items()]
+        vocabulary = {
+            "names": detector.class_names,
+            "vectors": torch.stack(rows) if rows else vectors,
+            "references": references | {n: v.clone() for n, v in taught.items() if n not in own},
+            "taught": list(taught),
+        }
     return {
         "format_version": FORMAT_VERSION,
         "model": detector.state_dict(),
         "config": flatten(cfg),
-        "vocabulary": {"names": detector.class_names, "vectors": vectors, "references": references},
+        "vocabulary": vocabulary,
         "text_encoder": {
             "fingerprint": encoder and encoder.fingerprint(),
             "weights": encoder.state_dict() if encoder and cfg.TEXT.TRAINABLE else None,

@@ -10,8 +10,9 @@ import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.utils.file_io import PathManager
 
-from mmcdet.engine.checkpoints import read_tensors
+from mmcdet.engine.tensor_files import read_tensors
 from mmcdet.errors import UserError
+from mmcdet.hub import is_pretrained
 from mmcdet.modeling.detector import OpenVocabularyDetector
 
 ARRAY_GLOBALS = {
@@ -111,6 +112,8 @@ def from_torchvision(key: str) -> str:
 
 def read_imagenet_weights(address: str) -> tuple[dict[str, torch.Tensor], bool] | None:
     """The weights, and whether they have Caffe2's names. None for any other kind of checkpoint."""
+    if is_pretrained(address):
+        return None
     content = _read_file(address)
     if not address.endswith(".pkl"):
         weights = content.get("state_dict", content) if isinstance(content, dict) else {}

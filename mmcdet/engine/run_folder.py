@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 CONFIG_HEADER = "# The resolved config of the run in this folder."
 CONFIG, LOG, REPLACED = "config.yaml", "log.txt", ".replaced-run"
+START = "start-model"  # the folder with its scores; no stage can have this name
 RUN_FILES = (CONFIG, "metrics.json", "model_final.pth", RESULTS, REPORT)
 
 
@@ -54,6 +55,9 @@ def _recognise_run(folder: Path) -> Iterator[str]:
 def _files_of_run(cfg: CfgNode) -> list[str]:
     """All that it may write, but for the log, which is only added to, and TensorBoard's events."""
     names = list(RUN_FILES)
+    if cfg.TEST.KEEP_BEST:
+        tests = map(resolve_spec, stage_config(cfg, cfg.STAGES[0]).DATASETS.TEST)
+        names += [f"{START}/{name}" for name in scoring_files(list(tests))]
     for stage in cfg.STAGES:
         datasets = stage_config(cfg, stage).DATASETS
         scores = scoring_files(list(map(resolve_spec, datasets.TEST + datasets.TEST_CAPTIONS)))

@@ -112,20 +112,21 @@ class Solver:
 
 
 def _parameter_groups(settings: CfgNode, method: Method) -> list[dict[str, Any]]:
-    text_modules = set(method.text_encoder.modules())
-    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    parts = method.rate_factors | {method.text_encoder: settings.TEXT_LR_FACTOR}
+    part_of = {module: part for part in parts for module in part.modules()}
+    groups: dict[tuple[nn.Module | None, bool], list[nn.Parameter]] = {}
     for module in method.modules():
         for weight in module.parameters(recurse=False):
             if weight.requires_grad:
-                kind = (module in text_modules, isinstance(module, NORMS))
+                kind = (part_of.get(module), isinstance(module, NORMS))
                 groups.setdefault(kind, []).append(weight)
     return [
         {
             "params": weights,
-            "lr": settings.BASE_LR * (settings.TEXT_LR_FACTOR if is_text else 1),
+            "lr": settings.BASE_LR * (1 if part is None else parts[part]),
             "weight_decay": settings.WEIGHT_DECAY_NORM if is_norm else settings.WEIGHT_DECAY,
         }
-        for (is_text, is_norm), weights in groups.items()
+        for (part, is_norm), weights in groups.items()
     ]
 
 

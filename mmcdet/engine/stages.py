@@ -15,6 +15,7 @@ from mmcdet.config import stage_config
 from mmcdet.data.audit import check_test_pictures
 from mmcdet.data.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
+from mmcdet.data.listing import some_of
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
@@ -102,7 +103,11 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
             if checkpoint and has_begun:
                 trainer.resume(checkpoint)
                 logger.info("Resuming %s after step %d.", stage.name, trainer.step)
+            else:
+                trainer.begin()
             _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
+            if words := set(trainer.method.taught_vectors() or ()) - {*stage.data.class_names}:
+                logger.info("The captions taught %d words: %s", len(words), some_of(sorted(words)))
             del trainer, checkpoint  # evaluation needs the memory
         elif edited := edited_datasets(Checkpoint.read(stage.checkpoint), stage.data):
             logger.warning(
@@ -113,13 +118,13 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
         # Now, as scoring may fail. A finished run's file stays, with the threshold fitted to it.
         is_current = is_finished and stage.final_model.exists()
         if stage is stages[-1] and distributed.is_main() and not is_current:
-            write_final_model(stage)
+            write_final_model(stage.final_model, stage.checkpoint)
         yield stage
 
 
-def write_final_model(stage: Stage, threshold: float | None = None) -> None:
-    student = Checkpoint.read(stage.checkpoint).student
-    write_checkpoint(stage.final_model, student | {"threshold": threshold})
+def write_final_model(path: Path, source: str | Path, threshold: float | None = None) -> None:
+    student = Checkpoint.read(source).student
+    write_checkpoint(path, student | {"threshold": threshold or student.get("threshold")})
 
 
 def _train(trainer: Trainer, stage: Stage, title: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from detectron2.config import CfgNode
 
 from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, room_for, with_overrides
+from mmcdet.data.sources import testing_sample_maker
 from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.engine.distributed import choose_device
 from mmcdet.engine.name_vectors import NameVectors
@@ -17,7 +18,6 @@ from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder, build_text_encoder
 from mmcdet.text.names import normalize_name
 
-UNFITTED_THRESHOLD = 0.5
 TEACHING_MENTIONS = 5  # captions that name a class less often teach nothing of it
 
 
@@ -49,11 +49,11 @@ class TrainedModel:
         )
         self.device = choose_device(self.cfg.MODEL.DEVICE)
         self.saw: dict[str, Any] = content["saw"]
-        self.threshold: float = content.get("threshold") or UNFITTED_THRESHOLD
 
         names, vectors = content["vocabulary"]["names"], content["vocabulary"]["vectors"]
         self.detector = self.checkpoint.build_detector(self.cfg, self._chosen)
         self.detector.to(self.device).eval()
+        self.threshold: float = content.get("threshold") or self.detector.unfitted_threshold
         known = self.checkpoint.stored_vectors(self.cfg)
         self._vectors = NameVectors(
             lambda: self.text_encoder, self.device, dict(known), vectors.shape[1], as_typed=True
@@ -90,7 +90,12 @@ class TrainedModel:
             return None
         stored = flatten(self.checkpoint.config)
         changes = {key: value for key, value in flatten(self.cfg).items() if value != stored[key]}
-        return TrainedModel(kept, as_overrides(changes), self._chosen)
+        model = TrainedModel(kept, as_overrides(changes), self._chosen)
+        sees_alike = testing_sample_maker(model.cfg) == testing_sample_maker(self.cfg)
+        if sees_alike and model.detector.has_trunk_of(self.detector):
+            model.detector.backbone = self.detector.backbone
+            model.detector.test_dtype = self.detector.test_dtype
+        return model
 
     def answering(self, names: Sequence[str]) -> dict[str, list[str]]:
         """The names that each model answers for: `this`, `earlier`, `earlier.earlier`, ..."""
@@ -110,6 +115,16 @@ class TrainedModel:
         return [*self.checkpoint.content["vocabulary"]["names"], *extras]
 
     @property
+    def taught_names(self) -> set[str]:
+        """In their plain forms: those that it answers for, where it has kept an earlier model."""
+        if self.checkpoint.taught is not None:
+            return set(map(normalize_name, self.checkpoint.taught))
+        kept = self.checkpoint.content["earlier"]
+        boxed = map(normalize_name, kept["saw"]["boxes_of"] or kept["vocabulary"]["names"])
+        captioned = _captioned(self.saw) - _captioned(kept["saw"]) - set(boxed)
+        return captioned | set(map(normalize_name, self.own_names))
+
+    @property
     def default_names(self) -> list[str]:
         spellings: dict[str, str] = {}
         for name in self.own_names + (self.earlier.default_names if self.earlier else []):
@@ -118,14 +133,9 @@ class TrainedModel:
 
     def routes(self, names: Sequence[str]) -> list[tuple["TrainedModel", list[int]]]:
         """Which model answers for which of the names. A kept one has all that was not taught."""
-        kept = self.checkpoint.content.get("earlier")
-        if not kept:
+        if not self.checkpoint.earlier:
             return [(self, list(range(len(names))))]
-        captioned = _captioned(self.saw) - _captioned(kept["saw"])
-        captioned -= set(
-            map(normalize_name, kept["saw"]["boxes_of"] or kept["vocabulary"]["names"])
-        )
-        taught = captioned | set(map(normalize_name, self.own_names))
+        taught = self.taught_names
         own = [row for row, name in enumerate(names) if normalize_name(name) in taught]
         rest = sorted(set(range(len(names))) - set(own))
         routes = [(self, own)] if own else []

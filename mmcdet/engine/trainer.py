@@ -1,18 +1,23 @@
 """One stage's model and solver, and taking a step with them."""
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from tqdm import tqdm
 
 from mmcdet.config import with_overrides
-from mmcdet.data.sources import TrainingData
+from mmcdet.data.canvas import Canvas
+from mmcdet.data.images import UnreadableImage
+from mmcdet.data.sources import TrainingData, testing_sample_maker
 from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
+from mmcdet.data.subsets import balanced_subset
 from mmcdet.engine import distributed
 from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.feed import Step, feed
@@ -31,6 +36,8 @@ from mmcdet.seeds import derive_seed
 from mmcdet.text.encoders import build_text_encoder
 
 logger = logging.getLogger(__name__)
+
+MOST_CONSIDERED = 20_000  # of a data set's pictures, when a method asks for a few
 
 
 def plan_steps(cfg: CfgNode, data: TrainingData) -> tuple[Steps, int]:
@@ -69,11 +76,11 @@ class Trainer:
         self.new_extras: list[str] = []
         if start:
             self._restore_extras(start)
-        distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
+        self._copy_from_main()
         self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
         # The model that still answers for the classes that this run does not teach.
         self.earlier = start.content.get("earlier") if start and not address else None
-        if start and address and cfg.MODEL.KEEP_START:
+        if start and (cfg.MODEL.KEEP_START if address else _teaches_other_names(start, cfg, data)):
             self.earlier = start.student
         self.solver = Solver(cfg.SOLVER, self.method, self.num_steps)
         self.embedder = NameEmbedder(self.method.text_encoder, self.solver.precision)
@@ -119,6 +126,25 @@ class Trainer:
         self.idle_extras = {name: stored[name] for name in stored if name not in self.method.extras}
         self.new_extras = [name for name in self.method.extras if name not in stored]
         self.method.start_without(self.new_extras)
+
+    def begin(self) -> None:
+        """For a stage that has no checkpoint yet."""
+        self.method.begin(self._box_pictures)
+        self._copy_from_main()
+
+    def _copy_from_main(self) -> None:
+        distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
+
+    def _box_pictures(self, count: int) -> Iterator[Canvas]:
+        """As they would be tested. An unreadable one is left for a step to name."""
+        maker = testing_sample_maker(self.cfg)
+        (datasets,) = (source.datasets for source in self.data.sources if source.name == "boxes")
+        for dataset in datasets:
+            records = [dataset.records[i] for i in dataset.records.evenly_spaced(MOST_CONSIDERED)]
+            chosen = balanced_subset(records, math.ceil(count / len(datasets)))
+            for record in tqdm(chosen, dataset.name, leave=False, disable=None, unit="picture"):
+                with contextlib.suppress(UnreadableImage):
+                    yield Canvas.of([maker(dataset, record)])
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.training
@@ -211,10 +237,17 @@ class Trainer:
             "new_extras": self.new_extras,
             "concepts": self.method.concepts.as_dict(),
         }
+        method = self.method
         student = student_content(
-            self.cfg, self.method.detector, self.saw, self.method.text_encoder
+            self.cfg, method.detector, self.saw, method.text_encoder, method.taught_vectors()
         )
         write_checkpoint(path, student | {"earlier": self.earlier, "training": training})
+
+
+def _teaches_other_names(before: Checkpoint, cfg: CfgNode, data: TrainingData) -> bool:
+    """Than the stage before did. Its vectors go with its own heads, so that model must be kept."""
+    is_same_stage = before.config.STAGES == cfg.STAGES
+    return not is_same_stage and not set(before.taught or ()) <= set(data.class_names)
 
 
 def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> dict[str, Any]:
@@ -229,4 +262,5 @@ def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> d
         "boxes": before.get("boxes", {}) | dict(data.box_counts),
         "mentions": before.get("mentions", {}) | data.concepts.counts,
         "test_names_in_concepts": uses_test_names or before.get("test_names_in_concepts", False),
+        "pretrained_detector": before.get("pretrained_detector"),
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from mmcdet.data import ovcoco
 from mmcdet.data.catalog import DataSpec, check_present
 from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
@@ -30,6 +31,11 @@ from mmcdet.modeling.mmcdet_method import MMCDet
 logger = logging.getLogger(__name__)
 
 HEADLINE = ("AP50-novel", "AP50-base", "AP50", "AP", "APr", "APc", "APf")
+COCO_NAMES = ovcoco.BASE + ovcoco.NOVEL
+PRETRAINED_CAVEAT = (
+    "This model comes from a pretrained detector, which has had boxes of COCO's and LVIS's "
+    "classes. Its scores are not OV-COCO or OV-LVIS results."
+)
 
 
 @dataclass
@@ -96,11 +102,17 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
     leaked = None if boxes_of is None else leaked_classes(boxes_of, dataset)
     if leaked:
         logger.warning("The model trained on boxes of these novel classes: %s", ", ".join(leaked))
-    return {
+    pretrained, side = model.saw.get("pretrained_detector"), cfg.INPUT.SQUARE.SIDE
+    caveat = {"pretrained_detector": pretrained, "caveat": PRETRAINED_CAVEAT} if pretrained else {}
+    if pretrained and dataset.novel:
+        logger.warning(PRETRAINED_CAVEAT)
+        is_lvis = "frequency" in dataset.categories[0]
+        leaked = list(dataset.novel) if is_lvis else leaked_classes(COCO_NAMES, dataset) or None
+    return caveat | {
         "weights": str(model.checkpoint.path),
         "answered_by": model.answering(dataset.class_names),
         "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
-        "image_size": [cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST],
+        "image_size": [side or cfg.INPUT.MIN_SIZE_TEST, side or cfg.INPUT.MAX_SIZE_TEST],
         "detections_per_pass": protocol.per_pass,
         "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
         "text_encoder": cfg.TEXT.MODEL,

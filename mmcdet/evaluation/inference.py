@@ -19,6 +19,7 @@ from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
 from mmcdet.evaluation.diagnosis import Diagnosis
 from mmcdet.evaluation.protocols import Protocol
+from mmcdet.modeling.detector import finders_of, sharing_trunks
 
 
 class _Batches(torch.utils.data.Dataset):
@@ -58,26 +59,30 @@ def detect_all(
     """All ranks' findings on rank 0, and none elsewhere."""
     names, diagnosis = dataset.class_names, Diagnosis()
 
-    def found(model: TrainedModel, labels: list[int]) -> Iterator[Detections]:
-        model = model.with_room_for(protocol.crowding)
-        cfg, asked = model.cfg, [names[label] for label in labels]
-        class_ids = send(labels, model.device)
-        vectors, maker = model.embed(asked), testing_sample_maker(cfg)
+    def found(group: Sequence[tuple[TrainedModel, list[int]]]) -> Iterator[Detections]:
+        cfg, detectors = group[0][0].cfg, [model.detector for model, _ in group]
+        questions = []
+        for model, labels in group:
+            asked = [names[label] for label in labels]
+            questions.append((asked, model.embed(asked), send(labels, model.device)))
         batches = list(itertools.batched(range(len(dataset.records)), cfg.TEST.IMS_PER_BATCH))
-        for indices, samples in own_batches(dataset, maker, batches, cfg.DATALOADER.NUM_WORKERS):
-            finders = model.detector.finders(samples)
-            for index, sample, finder in zip(indices, samples, finders, strict=True):
-                instances = finder.find_in_passes(
-                    vectors, protocol.per_pass, dataset.has_masks, protocol.classes_per_pass
-                )
-                instances.pred_classes = class_ids[instances.pred_classes]
-                instances = detector_postprocess(instances, *sample.original_size)
-                diagnosis.add_image(finder, sample, asked, vectors, protocol.crowding)
-                yield Detections.from_instances(index, instances)
+        maker, workers = testing_sample_maker(cfg), cfg.DATALOADER.NUM_WORKERS
+        for indices, samples in own_batches(dataset, maker, batches, workers):
+            answers = zip(questions, finders_of(detectors, samples), strict=True)
+            for (asked, vectors, class_ids), finders in answers:
+                for index, sample, finder in zip(indices, samples, finders, strict=True):
+                    instances = finder.find_in_passes(
+                        vectors, protocol.per_pass, dataset.has_masks, protocol.classes_per_pass
+                    )
+                    instances.pred_classes = class_ids[instances.pred_classes]
+                    instances = detector_postprocess(instances, *sample.original_size)
+                    diagnosis.add_image(finder, sample, asked, vectors, protocol.crowding)
+                    yield Detections.from_instances(index, instances)
 
-    routes = model.routes(names)
+    routes = [(own.with_room_for(protocol.crowding), rows) for own, rows in model.routes(names)]
     if len(routes) > 1 and not protocol.classes_per_pass:  # together, as many as one model gives
         protocol = dataclasses.replace(protocol, per_image=protocol.per_pass)
-    own = protocol.collect(itertools.chain.from_iterable(itertools.starmap(found, routes)))
+    groups = sharing_trunks(routes, lambda route: route[0].detector)
+    own = protocol.collect(itertools.chain.from_iterable(map(found, groups)))
     whole = sum(distributed.gather_on_main(diagnosis), Diagnosis())
     return protocol.collect(distributed.gather_on_main(own)), whole

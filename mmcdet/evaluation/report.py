@@ -57,8 +57,12 @@ def write_report(
     metrics: Sequence[Mapping[str, float]] = (),
     stage_ends: Mapping[str, int] | None = None,
     config: str = "",
+    kept: str | None = None,
 ) -> None:
-    """`results` has a results.json for each row of the score tables; the last is shown in full."""
+    """`results` has a results.json for each row of the score tables.
+
+    The one that was `kept` is shown in full, or else the last.
+    """
     stage_ends = stage_ends or {}
     num_steps = max([1, *stage_ends.values()])
     names = sorted(
@@ -76,7 +80,8 @@ def write_report(
         palette=PALETTE,
         title=title,
         results=results,
-        final=list(results.values())[-1],
+        final=results[kept or list(results)[-1]],
+        kept=kept,
         galleries=[gallery for gallery in galleries if gallery.pictures],
         curves=[_curve(name, metrics, num_steps) for name in names],
         stage_ends=stage_ends,

@@ -1,10 +1,10 @@
 """`mmcdet.Detector`: a checkpoint that finds whatever it is asked for."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,12 +19,24 @@ from mmcdet.data.sources import testing_sample_maker
 from mmcdet.devices import send
 from mmcdet.engine.trained import TrainedModel
 from mmcdet.errors import UserError
+from mmcdet.hub import DEFAULT_WEIGHTS
 from mmcdet.inference.drawing import draw_detections
+from mmcdet.inference.examples import ExamplePictures, Examples
 from mmcdet.inference.inputs import Input, Origin, expand, is_one_picture, pictures_of
-from mmcdet.modeling.detector import OpenVocabularyDetector
+from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, finders_of, sharing_trunks
 from mmcdet.text.names import normalize_name
 
 MAX_CLASSES = 100_000
+
+Classes = Sequence[str] | str | Examples
+
+
+class NearMiss(NamedTuple):
+    """The best box of a picture in which nothing was found."""
+
+    label: str
+    score: float
+    threshold: float
 
 
 @dataclass(eq=False)
@@ -39,6 +51,7 @@ class Prediction:
     origin: Origin = field(repr=False)
     masks: np.ndarray | None = field(default=None, repr=False)  # (N, height, width) bool
     embeddings: np.ndarray | None = field(default=None, repr=False)  # (N, width) unit vectors
+    near_miss: NearMiss | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -71,12 +84,13 @@ class Question:
 class Detector:
     def __init__(self, trained: TrainedModel) -> None:
         self._trained = trained
+        self._fitted: dict[TrainedModel, tuple[Any, torch.Tensor]] = {}  # to the last examples
 
     @classmethod
     def load(
-        cls, path: str | Path, device: str = "auto", overrides: Sequence[Any] = ()
+        cls, path: str | Path = DEFAULT_WEIGHTS, device: str = "auto", overrides: Sequence[Any] = ()
     ) -> "Detector":
-        """`overrides` are config keys and their values: KEY, VALUE, KEY, ..."""
+        """A checkpoint, or an OWL's name or folder. `overrides` are KEY, VALUE, KEY, ..."""
         return cls(TrainedModel(path, ["MODEL.DEVICE", str(device), *overrides]))
 
     @property
@@ -96,7 +110,7 @@ class Detector:
     def __call__(
         self,
         images: Input | Iterable[Input],
-        classes: Sequence[str] | str | None = None,
+        classes: Classes | None = None,
         threshold: float | None = None,
         embeddings: bool = False,
     ) -> Any:
@@ -107,16 +121,17 @@ class Detector:
     def stream(
         self,
         images: Input | Iterable[Input],
-        classes: Sequence[str] | str | None = None,
+        classes: Classes | None = None,
         threshold: float | None = None,
         embeddings: bool = False,
         on_error: Callable[[UserError], None] | None = None,
     ) -> Iterator[tuple[Image.Image, Prediction]]:
         """Each picture with its detections. An unreadable file goes to `on_error`, if given."""
         names, questions = self.questions(classes, threshold)
+        groups = sharing_trunks(questions, lambda question: question.model.detector)
 
         def prepared() -> Iterator[tuple[Origin, Image.Image, list[Sample]]]:
-            makers = [testing_sample_maker(question.model.cfg) for question in questions]
+            makers = [testing_sample_maker(group[0].model.cfg) for group in groups]
             for given in expand(images):
                 try:
                     for origin, picture in pictures_of(given):
@@ -130,17 +145,23 @@ class Detector:
             itertools.batched(prepared(), self._trained.cfg.TEST.IMS_PER_BATCH)
         ):
             origins, pictures, samples = zip(*batch, strict=True)
-            answers = map(_answer, questions, zip(*samples, strict=True))
+            answers = itertools.chain(*map(_answers, groups, zip(*samples, strict=True)))
             for origin, picture, *parts in zip(origins, pictures, *answers, strict=True):
-                yield picture, self._prediction(parts, names, origin, embeddings)
+                found, best = zip(*parts, strict=True)
+                prediction = self._prediction(found, names, origin, embeddings)
+                if not len(prediction):
+                    prediction.near_miss = _near_miss(questions, best, names)
+                yield picture, prediction
 
     def questions(
-        self, classes: Sequence[str] | str | None, threshold: float | None
+        self, classes: Classes | None, threshold: float | None
     ) -> tuple[list[str], list[Question]]:
         """The names, and each model's part of them. A name is encoded only the first time."""
         if isinstance(classes, str):
             classes = [name.strip() for name in classes.split(",") if name.strip()]
         names = list(self.classes if classes is None else classes)
+        if classes is None and not names:
+            raise UserError('Say what to find, as in --classes "person,red umbrella".')
         if not 0 < len(names) <= MAX_CLASSES:
             raise UserError(f"Give from 1 to {MAX_CLASSES:,} class names, not {len(names):,}.")
         for name in names:
@@ -148,16 +169,30 @@ class Detector:
                 raise UserError(f"{name!r} is not a class name.")
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
-        questions = []
+        shown = classes if isinstance(classes, Mapping) else {}
+        examples, questions = ExamplePictures.of(shown), []
         for model, own in self._trained.routes(names):
             first_of: dict[str, int] = {}  # two spellings of one class find an object once
             for row in own:
-                first_of.setdefault(model.spelling(names[row]).lower(), row)
-            rows = list(first_of.values())
-            vectors = model.embed([names[row] for row in rows])
-            least = model.threshold if threshold is None else threshold
-            questions.append(Question(model, send(rows, model.device), vectors, least))
+                if not shown.get(names[row]):
+                    first_of.setdefault(model.spelling(names[row]).lower(), row)
+            if rows := list(first_of.values()):
+                vectors = model.embed([names[row] for row in rows])
+                least = model.threshold if threshold is None else threshold
+                questions.append(Question(model, send(rows, model.device), vectors, least))
+            if rows := [row for row in own if shown.get(names[row])]:
+                vectors = self._fit(model, [names[row] for row in rows], examples)
+                least = model.detector.unfitted_threshold if threshold is None else threshold
+                questions.append(Question(model, send(rows, model.device), vectors, least))
         return names, questions
+
+    def _fit(
+        self, model: TrainedModel, names: list[str], examples: ExamplePictures
+    ) -> torch.Tensor:
+        key = names, examples.records
+        if model not in self._fitted or self._fitted[model][0] != key:
+            self._fitted[model] = key, examples.vectors(model, names)
+        return self._fitted[model][1]
 
     def _prediction(
         self, parts: Sequence[Instances], names: Sequence[str], origin: Origin, embeddings: bool
@@ -184,11 +219,31 @@ class Detector:
 
 
 @torch.no_grad()
-def _answer(question: Question, samples: Sequence[Sample]) -> list[Instances]:
-    detector, answers = question.model.detector, []
-    for sample, finder in zip(samples, detector.finders(samples), strict=True):
-        found = finder.find(question.vectors, detector.detections_per_image, with_masks=True)
-        found = found[found.scores >= question.threshold]
+def _answers(
+    group: Sequence[Question], samples: Sequence[Sample]
+) -> list[list[tuple[Instances, Instances]]]:
+    """By question and picture: what reaches the threshold, and the best box in any case."""
+
+    def answer(question: Question, finder: Finder, sample: Sample) -> tuple[Instances, Instances]:
+        count = question.model.detector.detections_per_image
+        found = finder.find(question.vectors, count, with_masks=True)
         found.pred_classes = question.class_ids[found.pred_classes]
-        answers.append(detector_postprocess(found, *sample.original_size))
-    return answers
+        shown = found[found.scores >= question.threshold]
+        return detector_postprocess(shown, *sample.original_size), found[:1]
+
+    finders = finders_of([question.model.detector for question in group], samples)
+    return [
+        [answer(question, *pair) for pair in zip(own, samples, strict=True)]
+        for question, own in zip(group, finders, strict=True)
+    ]
+
+
+def _near_miss(
+    questions: Sequence[Question], best: Sequence[Instances], names: Sequence[str]
+) -> NearMiss | None:
+    misses = [
+        NearMiss(names[int(found.pred_classes[0])], float(found.scores[0]), question.threshold)
+        for question, found in zip(questions, best, strict=True)
+        if len(found)
+    ]
+    return max(misses, key=lambda miss: miss.score, default=None)

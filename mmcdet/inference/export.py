@@ -18,9 +18,10 @@ from torch import nn
 
 from mmcdet.errors import UserError
 from mmcdet.files import replacing
-from mmcdet.inference.detector import Detector, Question
+from mmcdet.inference.detector import Classes, Detector, Question
+from mmcdet.inference.traced_resizing import resized, squared
 from mmcdet.modeling.boxes import clip_boxes
-from mmcdet.modeling.detector import Images
+from mmcdet.modeling.detector import Finder, Images, sharing_trunks
 from mmcdet.modeling.selection import top_indices
 
 OPSET = 17
@@ -28,35 +29,6 @@ OUTPUTS = ("boxes", "scores", "class_ids")
 PROBE = "features"  # an output only while the graph is checked
 TRACED_SIZE, TRIED_SIZE = (300, 400), (370, 210)
 TOLERANCE = 0.01
-FIXED_ONE = 2**22
-
-
-def _resample(pixels: torch.Tensor, axis: int, new: Any) -> torch.Tensor:
-    """Pillow's bilinear filter along one axis of (H, W, 3) int32, in its fixed-point arithmetic."""
-    old: Any = torch.as_tensor(pixels.shape[axis])
-    scale = old[None].double() / new[None].double()  # the tracer makes a bare scalar float32
-    reach = scale.clamp(min=1)  # the filter widens when it shrinks
-    centres = (torch.arange(new)[:, None].double() + 0.5) * scale
-    taps = (centres - reach + 0.5).floor() + torch.arange((2 * reach).ceil().long()[0] + 1)
-    weights = (1 - (taps + 0.5 - centres).abs() / reach).clamp(min=0) * ((taps >= 0) & (taps < old))
-    weights = (weights / weights.sum(dim=1, keepdim=True) * FIXED_ONE + 0.5).int()
-    lines = pixels.transpose(0, axis)[taps.long().clamp(min=0).minimum(old - 1)]
-    sums = (lines * weights[..., None, None]).sum(dim=1, dtype=torch.int32) + FIXED_ONE // 2
-    return sums.div(FIXED_ONE, rounding_mode="floor").transpose(0, axis)
-
-
-def _resized(image: torch.Tensor, short_side: int, max_side: int) -> torch.Tensor:
-    """(H, W, 3) -> (3, height, width): the very pixels that `ShortSide` gives."""
-    sides = torch.stack([torch.as_tensor(side) for side in image.shape[:2]]).double()
-    wanted = sides * (sides.new_tensor([short_side]) / sides.amin(0, keepdim=True))
-    shrinking = (sides.new_tensor([max_side]) / wanted.amax(0, keepdim=True)).clamp(max=1)
-    wanted = (wanted * shrinking + 0.5).long().clamp(min=1)
-    # Pillow shrinks the height first where it loses over twice as much as the width, and rounds
-    # after each pass. A pass to the size that an axis already has changes nothing.
-    lost = sides.long() - wanted
-    height = torch.where((lost[0] > 0) & (lost[0] > 2 * lost[1]), wanted[0], sides.long()[0])
-    pixels = _resample(_resample(image.int(), 0, height), 1, wanted[1])
-    return _resample(pixels, 0, wanted[0]).float().permute(2, 0, 1)
 
 
 def _limits(height: Any, width: Any) -> torch.Tensor:
@@ -75,26 +47,41 @@ class _Graph(nn.Module):
         maps: list[torch.Tensor] = []
         backbone = self.questions[0].model.detector.backbone
         with backbone.register_forward_hook(lambda *call: maps.extend(call[2].values())):
-            parts = [self._answer(question, image) for question in self.questions]
+            parts = []
+            for first, *others in sharing_trunks(self.questions, lambda own: own.model.detector):
+                finder, size = self._finder(first, image)
+                parts.append(self._answer(first, finder, size, image))
+                for other in others:
+                    own = other.model.detector.finder_from(finder)
+                    parts.append(self._answer(other, own, size, image))
         boxes, scores, class_ids = (torch.cat(column) for column in zip(*parts, strict=True))
         best = top_indices(scores, self.count)
         return boxes[best], scores[best], class_ids[best], torch.cat([m.flatten() for m in maps])
 
-    def _answer(self, question: Question, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _finder(self, question: Question, image: torch.Tensor) -> tuple[Finder, tuple[Any, Any]]:
+        """Also gives the picture's height and width, as the detector sees it."""
         detector, sizes = question.model.detector, question.model.cfg.INPUT
-        pixels = _resized(image, sizes.MIN_SIZE_TEST, sizes.MAX_SIZE_TEST)
+        if sizes.SQUARE.SIDE:
+            pixels, size = squared(image, sizes.SQUARE.SIDE, sizes.SQUARE.PAD)
+        else:
+            pixels = resized(image, sizes.MIN_SIZE_TEST, sizes.MAX_SIZE_TEST)
+            size = pixels.shape[1], pixels.shape[2]
         pixels = pixels.flip(0) if sizes.FORMAT == "BGR" else pixels
-        _, height, width = pixels.shape
-        padded = [height, width]
-        for multiple in (sizes.PAD_MULTIPLE_TEST, detector.size_divisibility):
-            padded = [(side + multiple - 1) // multiple * multiple for side in padded]
         pixels = (pixels - detector.pixel_mean) / detector.pixel_std
-        pixels = F.pad(pixels, (0, padded[1] - width, 0, padded[0] - height))
-        limits = _limits(height, width)[None, None]
-        (finder,) = detector.batch_finders(Images(pixels[None], limits, [(height, width)]))
-        found = finder.find(question.vectors, detector.detections_per_image, with_masks=False)
+        if not sizes.SQUARE.SIDE:
+            padded = list(size)
+            for multiple in (sizes.PAD_MULTIPLE_TEST, detector.size_divisibility):
+                padded = [(side + multiple - 1) // multiple * multiple for side in padded]
+            pixels = F.pad(pixels, (0, padded[1] - size[1], 0, padded[0] - size[0]))
+        (finder,) = detector.batch_finders(Images(pixels[None], _limits(*size)[None, None], [size]))
+        return finder, size
 
-        down, across = (torch.as_tensor(image.shape[i]) / s for i, s in enumerate([height, width]))
+    def _answer(
+        self, question: Question, finder: Finder, size: tuple[Any, Any], image: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        count = question.model.detector.detections_per_image
+        found = finder.find(question.vectors, count, with_masks=False)
+        down, across = (torch.as_tensor(image.shape[i]) / s for i, s in enumerate(size))
         boxes = found.pred_boxes.tensor * torch.stack([across, down, across, down])
         boxes = clip_boxes(boxes, _limits(image.shape[0], image.shape[1]))
         is_shown = (found.scores >= question.threshold) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
@@ -103,7 +90,7 @@ class _Graph(nn.Module):
 
 
 def export_onnx(
-    detector: Detector, classes: Sequence[str] | None, threshold: float | None, path: Path
+    detector: Detector, classes: Classes | None, threshold: float | None, path: Path
 ) -> list[str]:
     """Gives the classes, which the file's metadata lists too."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):

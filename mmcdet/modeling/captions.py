@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from mmcdet.data.samples import SampleText
@@ -79,6 +80,15 @@ class CaptionBatch:
     def concept_vectors(self) -> torch.Tensor:
         """(T, C, D)"""
         return self.vocabulary[self.concept_ids]
+
+    def sampled_concepts(self, concepts: ConceptVocabulary, count: int, seed: int) -> torch.Tensor:
+        """Sorted ids of these captions' own concepts, and of random others up to `count`."""
+        index = concepts.index
+        present = list({index[name] for caption in self.captions for name in caption.concepts})
+        priority = np.random.default_rng(seed).permutation(len(index))
+        priority[present] = -1
+        chosen = priority.argsort()[: max(count, len(present))]
+        return send(np.sort(chosen), self.vocabulary.device)
 
     def masked_copies(self, encoder: TextEncoder) -> tuple[Tokens, torch.Tensor]:
         """Eq. 11, in the order of `places`, with each mask's position (M,)."""

@@ -4,8 +4,9 @@ Shapes: B images, G true boxes of each, K classes, D text width. Boxes are xyxy 
 """
 
 import dataclasses
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +21,10 @@ from torch import nn
 from mmcdet import devices
 from mmcdet.data.canvas import Canvas, on_canvases
 from mmcdet.data.samples import Sample, SampleText
+from mmcdet.errors import UserError
 from mmcdet.modeling.layers import guard_convolutions
 from mmcdet.modeling.outlines import Outlines
+from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import registered
 
 
@@ -72,7 +75,7 @@ def detections(
 class Images:
     tensor: torch.Tensor  # (B, 3, H, W) normalised, and zero in the padding
     limits: torch.Tensor  # (B, 1, 4) each picture's width, height, width, height
-    image_sizes: list[tuple[int, int]]  # the same on the host: height, width
+    image_sizes: list[tuple[Any, Any]]  # the same on the host: height, width
 
 
 @dataclass
@@ -90,6 +93,7 @@ class OpenVocabularyDetector(nn.Module, ABC):
     class_vectors: torch.Tensor  # (K, D) unit vectors
     reference_names: Sequence[str] = ()  # any that it scores the classes against
     unshared_losses: Sequence[str] = ()  # keep their weight when a step has other sources too
+    unfitted_threshold = 0.5  # for a model that no validation data has given one
     compiled_methods: Sequence[str] = ("features",)  # see mmcdet/modeling/compiling.py
 
     def __init__(
@@ -131,6 +135,17 @@ class OpenVocabularyDetector(nn.Module, ABC):
     @abstractmethod
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The detection losses, from `box_sums` added over the whole batch."""
+
+    def regions(self, canvas: Canvas, count: int) -> Regions:
+        """Each image's `count` best proposals in the text space, for the caption losses."""
+        raise UserError(f"{type(self).__name__} has no regions for MMC-Det's caption losses.")
+
+    def has_trunk_of(self, other: "OpenVocabularyDetector") -> bool:
+        """Whether `finder_from` can take the other's finders, and so save a pass."""
+        return False
+
+    def finder_from(self, finder: Finder) -> Finder:
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
@@ -214,6 +229,20 @@ class OpenVocabularyDetector(nn.Module, ABC):
         labels = [entry["instances"].gt_classes.tolist() for entry in batched_inputs]
         sums = self.box_sums(self.images(canvas), self.targets(canvas, labels), self.class_vectors)
         return self.box_losses(sums)
+
+
+def sharing_trunks[T](items: Iterable[T], detector_of: Callable[[T], nn.Module]) -> list[list[T]]:
+    """In groups whose detectors can go to `finders_of` together."""
+    groups = itertools.groupby(items, lambda item: detector_of(item).backbone)
+    return [list(group) for _, group in groups]
+
+
+def finders_of(
+    detectors: Sequence[OpenVocabularyDetector], samples: Sequence[Sample]
+) -> list[list[Finder]]:
+    """Each detector's, from one pass through the trunk that they share."""
+    first = detectors[0].finders(samples)
+    return [first, *([other.finder_from(own) for own in first] for other in detectors[1:])]
 
 
 def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:

@@ -25,14 +25,17 @@ CHECKSUM_BYTES = 4  # after a safetensors file's own
 
 
 class FeatureCache(nn.Module):
-    """Gives the same numbers on a hit and on a miss: one image at a time, rounded to float16.
+    """Gives the same numbers on a hit and on a miss: one image at a time, rounded as stored.
 
     Only a training run on a CPU turns the disk on, so a finished model keeps no trace of what it is
     shown. A GPU computes a batch's features sooner than it could read them.
     """
 
-    def __init__(self, limit_gb: float, outputs: list[str], dtype: str) -> None:
+    def __init__(
+        self, limit_gb: float, outputs: list[str], dtype: str, stored: torch.dtype = torch.float16
+    ) -> None:
         super().__init__()
+        self.stored = stored
         self.outputs = outputs
         self.dtype = autocast_dtype(dtype, torch.device("cpu"))  # in training as in prediction
         self.reads_disk = self.writes_disk = False
@@ -45,7 +48,7 @@ class FeatureCache(nn.Module):
         if not images.is_cpu:
             return compute(images)
         if torch.jit.is_tracing():
-            return {name: maps.half().float() for name, maps in compute(images).items()}
+            return {name: x.to(self.stored).float() for name, x in compute(images).items()}
         return self._one_by_one(images, compute, network)
 
     @torch.compiler.disable
@@ -57,12 +60,14 @@ class FeatureCache(nn.Module):
         return {name: maps.float().permute(0, 3, 1, 2) for name, maps in stacked.items()}
 
     def _features_of(self, image: torch.Tensor, compute: Compute, network: nn.Module) -> Features:
-        """name -> (H, W, C) float16"""
+        """name -> (H, W, C)"""
         path = self._path_of(image, network) if self.reads_disk else None
         if path is not None and (stored := _read(path)):
             return stored
         computed = compute(image[None].contiguous(memory_format=torch.channels_last))
-        maps = {name: x[0].permute(1, 2, 0).half().contiguous() for name, x in computed.items()}
+        maps = {
+            name: x[0].permute(1, 2, 0).to(self.stored).contiguous() for name, x in computed.items()
+        }
         if path is not None and self.writes_disk and self._used_bytes < self._limit_bytes:
             self._write(path, maps)
         return maps

@@ -6,7 +6,7 @@ the sharing between them (see mmcdet/engine/step.py).
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,6 +98,7 @@ class Method(nn.Module):
         self.concepts = concepts
         self.extras = nn.ModuleDict()  # trained, but not part of the final model
         self.objectives: dict[str, Objective[Any]] = {}  # by source
+        self.rate_factors: dict[nn.Module, float] = {}  # of parts that learn faster or slower
 
     def train(self, mode: bool = True) -> "Method":
         super().train(mode)
@@ -106,6 +107,13 @@ class Method(nn.Module):
 
     def start_without(self, extras: Collection[str]) -> None:
         """The detector comes from a checkpoint that lacks these extras, so they are random."""
+
+    def begin(self, box_pictures: Callable[[int], Iterable[Canvas]]) -> None:
+        """Before a stage's first step. It may ask for some pictures, balanced over the classes."""
+
+    def taught_vectors(self) -> dict[str, torch.Tensor] | None:
+        """By name, for a method that learns names' vectors. It then answers for those alone."""
+        return None
 
     def illustrate(self, sample: Sample) -> Illustration | None:
         """For the report: how this method reads one captioned picture."""

@@ -15,7 +15,6 @@ from mmcdet.modeling.illustration import Illustration, Mark, Panel, Tag
 from mmcdet.modeling.masked_concepts import Answers, ask_teacher
 from mmcdet.modeling.method import METHOD_REGISTRY, Method
 from mmcdet.modeling.mmcdet_objectives import BoxObjective, CaptionObjective
-from mmcdet.modeling.rcnn import TextRCNN
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.teacher import FusionTeacher
 from mmcdet.text.concepts import ConceptVocabulary
@@ -28,7 +27,6 @@ REGIONS_SHOWN = 3
 
 @METHOD_REGISTRY.register()
 class MMCDet(Method):
-    detector: TextRCNN
     needs_concepts = True
     illustration_legend = (
         "Each concept's three best regions, the best in bold: by the student's similarity, and by "
@@ -43,10 +41,8 @@ class MMCDet(Method):
         text_encoder: TextEncoder,
         concepts: ConceptVocabulary,
     ) -> None:
-        if not isinstance(detector, TextRCNN) or cfg.TEXT.TRAINABLE:
-            raise UserError(
-                "MMCDet needs MODEL.META_ARCHITECTURE TextRCNN and TEXT.TRAINABLE false."
-            )
+        if cfg.TEXT.TRAINABLE:
+            raise UserError("MMCDet needs TEXT.TRAINABLE false.")
         super().__init__(detector, text_encoder, concepts)
         settings = cfg.MMCDET
         self.num_regions = settings.NUM_REGIONS
@@ -54,9 +50,7 @@ class MMCDet(Method):
         self.caption_type = settings.CAPTION_TYPE
 
         weights = {name.lower(): weight for name, weight in settings.WEIGHTS.items() if weight}
-        head = cfg.MODEL.ROI_BOX_HEAD
-        federated = (head.FED_LOSS_NUM_CLASSES * head.USE_FED_LOSS, head.FED_LOSS_GROUP)
-        self.objectives["boxes"] = BoxObjective(detector, weights.pop("detection", 0.0), *federated)
+        self.objectives["boxes"] = BoxObjective.of(cfg, detector, weights.pop("detection", 0.0))
         if "captions" not in cfg.SOLVER.SOURCES:
             return
         if not settings.DISTILL.ENABLED:

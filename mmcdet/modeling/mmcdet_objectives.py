@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode
 
 from mmcdet.data.canvas import Canvas
 from mmcdet.devices import send
@@ -38,6 +39,19 @@ class BoxObjective(Objective[BoxContext]):
     weight: float
     federated_classes: int  # 0: every class is a negative
     federated_group: int
+    learned_vectors: torch.Tensor | None = None  # in place of the detector's own
+
+    @classmethod
+    def of(
+        cls,
+        cfg: CfgNode,
+        detector: OpenVocabularyDetector,
+        weight: float,
+        learned_vectors: torch.Tensor | None = None,
+    ) -> "BoxObjective":
+        head = cfg.MODEL.ROI_BOX_HEAD
+        classes = head.FED_LOSS_NUM_CLASSES * head.USE_FED_LOSS
+        return cls(detector, weight, classes, head.FED_LOSS_GROUP, learned_vectors)
 
     def prepare(self, batch: Batch) -> BoxContext:
         names = self.detector.class_names
@@ -56,7 +70,8 @@ class BoxObjective(Objective[BoxContext]):
         targets = detector.targets(canvas, [context.labels[position] for position in positions])
         if context.counted_classes is not None:
             targets.counted_classes = send(context.counted_classes[positions], detector.device)
-        return Partial(detector.box_sums(detector.images(canvas), targets, detector.class_vectors))
+        vectors = detector.class_vectors if self.learned_vectors is None else self.learned_vectors
+        return Partial(detector.box_sums(detector.images(canvas), targets, vectors))
 
     def losses(self, totals: Mapping[str, torch.Tensor], context: BoxContext) -> Losses:
         terms = {
@@ -99,18 +114,8 @@ class CaptionObjective(Objective[CaptionContext]):
         if "caption" in self.weights and not self.ground_concepts:
             tokens = self.text_encoder.encode_captions([c.text for c in captions.captions])
             words, word_mask = F.normalize(tokens.states, dim=-1), tokens.is_word
-        return CaptionContext(
-            captions, words, word_mask, self._sample_concepts(captions, batch.seed)
-        )
-
-    def _sample_concepts(self, captions: CaptionBatch, seed: int) -> torch.Tensor:
-        """The step's own concepts, and random others up to `max_image_concepts`."""
-        index = self.concepts.index
-        present = list({index[name] for caption in captions.captions for name in caption.concepts})
-        priority = np.random.default_rng(seed).permutation(len(index))
-        priority[present] = -1
-        chosen = priority.argsort()[: max(self.max_image_concepts, len(present))]
-        return send(np.sort(chosen), captions.vocabulary.device)
+        sampled = captions.sampled_concepts(self.concepts, self.max_image_concepts, batch.seed)
+        return CaptionContext(captions, words, word_mask, sampled)
 
     def encode(self, canvas: Canvas, context: CaptionContext) -> Partial:
         regions = self.find_regions(canvas)

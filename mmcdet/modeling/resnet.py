@@ -40,6 +40,12 @@ Folded = dict[nn.Module, FoldedConv]
 def folded(network: nn.Module) -> Folded:
     """All norms are taken at once, which costs a few operations, and not a few for each."""
     convs = [layer for layer in network.modules() if isinstance(layer, Conv2d)]
+    if torch.compiler.is_compiling():  # it fuses them itself, and 2.11's takes no slice as a bias
+        return {conv: _folded([conv])[conv] for conv in convs}
+    return _folded(convs)
+
+
+def _folded(convs: list[Conv2d]) -> Folded:
     gain, shift, mean, variance = (
         torch.cat([getattr(conv.norm, name) for conv in convs])
         for name in ("weight", "bias", "running_mean", "running_var")

@@ -1,4 +1,4 @@
-"""BERT and CLIP behind one interface.
+"""Text encoders behind one interface: BERT and CLIP here, and OWL's in its own file.
 
 Shapes: N texts, L tokens, D width.
 """
@@ -54,8 +54,14 @@ class Tokens:
         positions = torch.arange(self.states.shape[1], device=self.lengths.device)
         return (positions > 0) & (positions < self.lengths[:, None] - 1)
 
+    @property
+    def last(self) -> torch.Tensor:
+        """(N, D) the end token's state."""
+        return self.states.take_along_dim(self.lengths[:, None, None] - 1, dim=1)[:, 0]
+
 
 class TextEncoder(nn.Module, ABC):
+    kind: str  # as TEXT.ENCODER names it
     width: int
     start_id: int
     end_id: int
@@ -199,6 +205,8 @@ class TextEncoder(nn.Module, ABC):
 class BertEncoder(TextEncoder):
     """A name's vector is the mean over its own word pieces."""
 
+    kind = "bert"
+
     def __init__(
         self, model: str, states: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
     ) -> None:
@@ -236,6 +244,8 @@ class BertEncoder(TextEncoder):
 class ClipEncoder(TextEncoder):
     """Every state goes through CLIP's final projection. A name's vector is the end token's."""
 
+    kind = "clip"
+
     def __init__(
         self, model: str, prompts: Sequence[str], max_tokens: int, cache: bool = False
     ) -> None:
@@ -261,7 +271,7 @@ class ClipEncoder(TextEncoder):
         return clip.ln_final(states) @ clip.text_projection
 
     def _pool(self, tokens: Tokens, name_spans: torch.Tensor) -> torch.Tensor:
-        return tokens.states.take_along_dim(tokens.lengths[:, None, None] - 1, dim=1)[:, 0]
+        return tokens.last
 
     def _encode_of_one_length(
         self, before: TokenIds, name_ids: Sequence[TokenIds], after: TokenIds
@@ -290,8 +300,8 @@ class ClipEncoder(TextEncoder):
 def build_text_encoder(cfg: CfgNode, device: torch.device) -> TextEncoder:
     """A frozen encoder is loaded once, and keeps its caches from stage to stage."""
     text = cfg.TEXT
-    if text.ENCODER == "clip" and text.STATES != "contextual":
-        raise UserError(f"TEXT.STATES {text.STATES} is for BERT. Use contextual with CLIP.")
+    if text.ENCODER != "bert" and text.STATES != "contextual":
+        raise UserError(f"TEXT.STATES {text.STATES} is for BERT. Use contextual.")
     if text.TRAINABLE and text.CACHE:
         raise UserError("TEXT.CACHE needs a frozen encoder. Turn it or TEXT.TRAINABLE off.")
     settings = (text.ENCODER, text.MODEL, text.STATES, tuple(text.PROMPTS), text.MAX_TOKENS)
@@ -308,11 +318,13 @@ def _load(
     cache: bool,
     device: torch.device,
 ) -> TextEncoder:
+    from mmcdet.text.owl_encoder import OwlEncoder
+
     try:
         encoder = (
             BertEncoder(model, states, prompts, max_tokens, cache)
             if kind == "bert"
-            else ClipEncoder(model, prompts, max_tokens, cache)
+            else (OwlEncoder if kind == "owl" else ClipEncoder)(model, prompts, max_tokens, cache)
         )
     except UserError:
         raise

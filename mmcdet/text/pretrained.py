@@ -33,7 +33,7 @@ def load_bert(model: str) -> tuple[Any, Any]:
     # Either makes transformers load more: a quantiser's kernels, or an adapter's base model.
     if hasattr(config, "quantization_config") or (folder / "adapter_config.json").exists():
         raise ValueError("it is quantised or an adapter, not a plain BERT")
-    with _sized_by_weights(folder):
+    with sized_by_weights(folder):
         BertModel(config, add_pooling_layer=False)
     tokenizer = AutoTokenizer.from_pretrained(
         folder, trust_remote_code=False, local_files_only=True
@@ -64,7 +64,7 @@ def load_clip(model: str) -> Any:
     if config.pop("custom_text", False):
         raise ValueError("its text tower is not CLIP's")
     config["vision_cfg"].pop("timm_model_pretrained", None)
-    with _sized_by_weights(folder):
+    with sized_by_weights(folder):
         open_clip.CLIP(**config)
     network = open_clip.create_model(f"local-dir:{folder}", require_pretrained=True)
     del network.visual, network.logit_scale
@@ -72,7 +72,7 @@ def load_clip(model: str) -> Any:
 
 
 @contextlib.contextmanager
-def _sized_by_weights(folder: Path) -> Iterator[None]:
+def sized_by_weights(folder: Path) -> Iterator[None]:
     """What is built here takes no memory, and must fit the folder's weights."""
     files = [file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin", ".pth")]
     if not files:
