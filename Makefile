@@ -25,7 +25,7 @@ $(ENV)/.copied: $(ENV)/.created
 		-exec cp -RL {} "$(SITE)" \;
 	rm -rf "$(ENV)/scratch" "$(SITE)"/detectron2/_C.*
 	touch "$(SITE)/detectron2/_C.py"
-# For programs that import Detectron2 first: see mmcdet/compat.py.
+# For programs that import Detectron2 first: see mmcdet/utils/compat.py.
 	echo "import mmcdet" >> "$(SITE)/detectron2/__init__.py"
 	"$(BIN)/python" -W ignore -m compileall -q "$(SITE)/detectron2"
 	touch "$@"

@@ -8,8 +8,8 @@ setup(
     package_dir={"mmcdet.configs": "configs"},
     package_data={
         "mmcdet.configs": ["**/*.yaml"],
-        "mmcdet": ["tables/*.yaml"],
-        "mmcdet.evaluation": ["*.html"],
+        "mmcdet.methods.mmc": ["*.yaml", "tables/*.yaml"],
+        "mmcdet.evaluation.report": ["*.html"],
         "aligndet": ["*.yaml", "tables/*.yaml"],
     },
 )

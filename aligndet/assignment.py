@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mmcdet.modeling.boxes import centres_of, in_bounded_memory, paired_iou
-from mmcdet.modeling.dense import cell_centres
+from mmcdet.modeling.ops.boxes import centres_of, in_bounded_memory, paired_iou
+from mmcdet.modeling.proposals.dense import cell_centres
 
 INSIDE_MARGIN = 0.01
 

@@ -14,15 +14,21 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
-from torchvision.ops import box_iou
 
 from aligndet.assignment import assign, centerness, make_anchors
 from aligndet.focal import focal_loss_sum
 from aligndet.head import AtssHead, Cells, TextAlignment
-from mmcdet.modeling.boxes import BoxCoder, centres_of, clip_boxes, paired_giou, take
 from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets, detections
+from mmcdet.modeling.ops.boxes import (
+    BoxCoder,
+    centres_of,
+    clip_boxes,
+    paired_giou,
+    paired_iou,
+    take,
+)
+from mmcdet.modeling.ops.selection import best_after_nms, top_indices
 from mmcdet.modeling.registries import build_backbone, shapes_of
-from mmcdet.modeling.selection import best_after_nms, top_indices
 
 BOX_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
 
@@ -231,4 +237,6 @@ class _CellFinder(Finder):
     def name(self, boxes: torch.Tensor, class_vectors: torch.Tensor) -> torch.Tensor:
         """By the cell whose predicted box fits each best."""
         predicted = self._boxes(torch.arange(len(self.cells.anchors), device=boxes.device))
-        return self._probabilities(box_iou(boxes, predicted).argmax(dim=1), class_vectors)
+        return self._probabilities(
+            paired_iou(boxes[:, None], predicted).argmax(dim=1), class_vectors
+        )

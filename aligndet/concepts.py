@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from mmcdet.data.samples import SampleText
-from mmcdet.devices import send
-from mmcdet.modeling.padding import padded_ids
-from mmcdet.modeling.sampling import KEY_LIMIT, random_keys
+from mmcdet.modeling.ops.padding import padded_ids
+from mmcdet.modeling.ops.sampling import KEY_LIMIT, random_keys
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.names import WORD, normalize_name, singular
+from mmcdet.utils.devices import send
 
 
 def distinct(names: Sequence[str]) -> list[str]:

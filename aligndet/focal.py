@@ -6,7 +6,7 @@ Shapes: B images, A anchors, P of them that may be positive, K concepts.
 import torch
 import torch.nn.functional as F
 
-from mmcdet.modeling.boxes import take
+from mmcdet.modeling.ops.boxes import take
 
 
 def focal_loss_sum(

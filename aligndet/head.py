@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mmcdet.modeling.dense import by_cell, conv_tower, small_conv
-from mmcdet.modeling.predictor import full_precision
+from mmcdet.modeling.classifier import full_precision
+from mmcdet.modeling.proposals.dense import by_cell, conv_tower, small_conv
 
 NAMING_MAP_NORM = 6.0  # of a cell's vector from a backbone map: about that of the tower's
 

@@ -13,14 +13,14 @@ from aligndet.objectives import DetectionObjective, GroundingObjective, PairObje
 from aligndet.proposals import ProposalSelector
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample
-from mmcdet.errors import UserError
 from mmcdet.losses.attentive import attentive_mask
+from mmcdet.methods.base import METHOD_REGISTRY, Method
 from mmcdet.modeling.detector import OpenVocabularyDetector
 from mmcdet.modeling.illustration import Illustration, Mark, Panel, Tag
-from mmcdet.modeling.method import METHOD_REGISTRY, Method
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder
 from mmcdet.text.names import normalize_name
+from mmcdet.utils.errors import UserError
 
 CONCEPT_KINDS = ("caption", "phrases", "nouns")
 HEAT_MAPS_SHOWN = 4

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 
 from aligndet.atss import TextATSS
 from aligndet.concepts import ClassSampler, distinct, grounding_concepts
-from aligndet.proposals import Proposals, ProposalSelector
+from aligndet.proposals import AnchorRegions, ProposalSelector
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import SampleText
-from mmcdet.devices import send
 from mmcdet.losses.attentive import pair_scores, text_to_image_loss
-from mmcdet.modeling.method import Batch, Losses, Objective, Partial
-from mmcdet.modeling.padding import padded_ids
-from mmcdet.modeling.predictor import full_precision
+from mmcdet.methods.base import Batch, Losses, Objective, Partial
+from mmcdet.modeling.classifier import full_precision
+from mmcdet.modeling.ops.padding import padded_ids
+from mmcdet.utils.devices import send
 
 
 @dataclass
@@ -124,13 +124,13 @@ class PairObjective(Objective[Questions]):
         proposals = self.selector(self.detector, cells, images.limits, context.vectors)
         return Partial(rows={"scores": self.scores(proposals, context)})
 
-    def operands(self, proposals: Proposals, questions: Questions) -> tuple[torch.Tensor, ...]:
+    def operands(self, proposals: AnchorRegions, questions: Questions) -> tuple[torch.Tensor, ...]:
         """Regions and concepts whose dot product is w. One more channel adds the offsets."""
         projected = F.pad(self.detector.alignment.project(questions.vectors), (0, 1), value=1.0)
         regions = torch.cat([proposals.features, proposals.offsets[..., None]], dim=2)
         return regions, F.embedding(questions.ids, projected)
 
-    def scores(self, proposals: Proposals, questions: Questions) -> torch.Tensor:
+    def scores(self, proposals: AnchorRegions, questions: Questions) -> torch.Tensor:
         """(images, B)"""
         (regions, concepts), mask = self.operands(proposals, questions), proposals.mask
         if self.matching == "bbox":

@@ -12,9 +12,9 @@ from torch import nn
 
 from aligndet.atss import Positives, TextATSS
 from aligndet.head import Cells
-from mmcdet.modeling.boxes import centres_of, clip_boxes, paired_iou, take
-from mmcdet.modeling.predictor import full_precision
-from mmcdet.modeling.selection import batch_after_nms
+from mmcdet.modeling.classifier import full_precision
+from mmcdet.modeling.ops.boxes import centres_of, clip_boxes, paired_iou, take
+from mmcdet.modeling.ops.selection import Proposals, batch_after_nms
 
 PRIOR_LOGIT = math.log(0.01 / 0.99)
 MEAN_ACTIVATION = (2 * math.pi) ** -0.5  # of a ReLU after a norm
@@ -22,11 +22,11 @@ SIMILARITIES_AT_ONCE = 2**26
 
 
 @dataclass
-class Proposals:
+class AnchorRegions(Proposals):
+    """Proposals with what Eq. 1 compares."""
+
     features: torch.Tensor  # (B, R, C)
     offsets: torch.Tensor  # (B, R) added to each region's w: log o_k, or zero
-    boxes: torch.Tensor  # (B, R, 4) xyxy pixels
-    mask: torch.Tensor  # (B, R), False in the padding
 
 
 class ProposalSelector(nn.Module):
@@ -81,7 +81,7 @@ class ProposalSelector(nn.Module):
 
     def forward(
         self, detector: TextATSS, cells: Cells, limits: torch.Tensor, vectors: torch.Tensor
-    ) -> Proposals:
+    ) -> AnchorRegions:
         """`vectors` holds the whole step's concepts: an image's own would give its caption away."""
         if self.is_learned:
             logits = self._learned_logits(cells, vectors)
@@ -93,7 +93,8 @@ class ProposalSelector(nn.Module):
         in_picture[:, 0] = True  # a picture may be smaller than half a cell
         chosen, mask = self._best(detector, cells, logits.detach(), in_picture)
         offsets = F.logsigmoid(take(logits, chosen) + self.bias)
-        return Proposals(
+        return AnchorRegions(
+            objectness=take(logits, chosen).detach().sigmoid(),
             features=take(cells.naming_features, chosen).float(),
             offsets=offsets if self.kind == "objectness" else torch.zeros_like(offsets),
             boxes=clip_boxes(detector.decode(cells, chosen).detach(), limits),

@@ -1,4 +1,5 @@
-# Every config key, with its default. Keys that Detectron2 has keep their meaning.
+# Every config key, with its default, but for a method's own, which are in its folder.
+# Keys that Detectron2 has keep their meaning.
 # `!choice [a, b]` allows those values only; the first is the default.
 
 OUTPUT_DIR: output/run
@@ -170,39 +171,16 @@ MODEL:
     ENABLED: false
     POOL: !choice [mean, attention]  # of the values of CLIP's attention pool, over the box
     TEMPERATURE: 0.01
+    # What else a region might be. None of OV-COCO's novel classes is among them.
+    REFERENCE_NAMES: [
+      person, bicycle, car, motorcycle, train, truck, boat, bench, bird, horse, sheep, bear,
+      zebra, giraffe, backpack, handbag, suitcase, frisbee, skis, kite, surfboard, bottle, fork,
+      spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, pizza, donut, chair, bed,
+      toilet, tv, laptop, mouse, remote, microwave, oven, toaster, refrigerator, book, clock,
+      vase, toothbrush, background, wall, floor, ground, sky, grass, water, road, tree, building,
+      table, snow, sand, ceiling, window, field, room, street, hand]
     TRAINED_WEIGHT: 0.2  # w for the classes that had boxes
     OTHER_WEIGHT: 0.65
-
-MMCDET:
-  NUM_REGIONS: 128  # proposals per caption image
-  CAPTION_TYPE: !choice [full, concepts, single]  # Table IV
-  GROUNDING_ON: !choice [words, concepts]  # what Eq. 3 averages over
-  IMAGE_LOSS:
-    TYPE: !choice [sigmoid, softmax]
-    MAX_CONCEPTS: 1000  # a larger vocabulary is sampled per step
-  WEIGHTS:  # Table VI. A term at 0 is not computed.
-    DETECTION: 1.0
-    CAPTION: 0.1
-    IMAGE: 0.1
-    MLM: 0.1
-    DIVERGENCE: 0.1  # 0 gives the vanilla MLM of Tables VI and IX
-    DISTILL: 0.1
-  TEACHER:
-    LAYERS: 6
-    HEADS: 8
-    WIDTH: 768
-    FEEDFORWARD: 768
-    DROPOUT: 0.1
-    REGIONS_PER_CONCEPT: 10  # K of Eq. 12, Fig. 6
-    DIVERGENCE_THRESHOLD: 0.5  # Table VIII
-    # Eq. 14. printed: a softmax of one product over the whole width. scaled: the same, with the
-    # product divided by the root of a head's width. heads: the mean of the heads' own softmaxes.
-    ATTENTION: !choice [scaled, printed, heads]
-    ATTENTION_LAYERS: [-1]  # constrained and distilled; from 1, or from the end. Table VII
-  DISTILL:
-    ENABLED: false  # stage 2 turns it on
-    NOISE_REMOVAL: true  # Table V
-    DENOMINATOR: !choice [attention, printed]  # the positive pair's score in Eq. 18's denominator
 
 SOLVER:
   SOURCES: [boxes]  # the kinds of data to train on: boxes, grounding, captions

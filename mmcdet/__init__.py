@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mmcdet import compat  # noqa: F401
-from mmcdet.errors import UserError, require_detectron2
+from mmcdet.utils import compat  # noqa: F401
+from mmcdet.utils.errors import UserError, require_detectron2
 
 if TYPE_CHECKING:
     from mmcdet.inference.detector import Detector, Prediction

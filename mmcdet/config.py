@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 Settings = dict[str, Any]
 
@@ -50,7 +50,9 @@ def shipped_configs() -> Path:
 @functools.cache
 def _defaults() -> Settings:
     """Our keys, and those in the defaults.yaml of each package that plugs a method in."""
-    texts = [(shipped_configs() / "defaults.yaml").read_text(encoding="utf-8")]
+    of_methods = sorted(Path(__file__).parent.glob("methods/*/defaults.yaml"))
+    files = [shipped_configs() / "defaults.yaml", *of_methods]
+    texts = [file.read_text(encoding="utf-8") for file in files]
     for plugin in metadata.entry_points(group="mmcdet.methods"):
         defaults = resources.files(plugin.load()) / "defaults.yaml"
         if defaults.is_file():
@@ -198,7 +200,7 @@ def _checked_value(key: str, value: Any, origin: str) -> Any:
     default = _defaults().get(_plain_key(key))
     if default is None:
         close = difflib.get_close_matches(_plain_key(key).upper(), _defaults(), n=1)
-        hint = f"Did you mean {close[0]}?" if close else "configs/defaults.yaml lists them all."
+        hint = f"Did you mean {close[0]}?" if close else "See docs/configs.md."
         raise UserError(f"Unknown config key {key} in {origin}. {hint}")
     if isinstance(default, _Choice):
         if value not in default.options:

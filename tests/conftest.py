@@ -10,9 +10,9 @@ import yaml
 from detectron2.utils.file_io import PathManager
 from hypothesis import settings
 
-from mmcdet.data import scenes
-from mmcdet.data.catalog import demo_specs
-from mmcdet.hub import DEFAULT_WEIGHTS
+from mmcdet.data.builtin import scenes
+from mmcdet.data.builtin.catalog import demo_specs
+from mmcdet.utils.hub import DEFAULT_WEIGHTS
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -39,7 +39,7 @@ def algorithms(request, monkeypatch):
 
 
 def use_gpu_algorithms(monkeypatch):
-    monkeypatch.setattr("mmcdet.devices.needs_fixed_shapes", lambda like: True)
+    monkeypatch.setattr("mmcdet.utils.devices.needs_fixed_shapes", lambda like: True)
 
 
 @pytest.fixture(scope="session")
@@ -227,7 +227,7 @@ EVERY_DETECTOR = [*TINY_MODELS, OWL]
 @pytest.fixture(scope="session")
 def tiny_config_file(tiny_settings, tiny_clip, tiny_owls, tmp_path_factory):
     """Writes a paper's config with a toy model, and gives its path."""
-    from mmcdet.own_data import load_recipe
+    from mmcdet.workflows.own_data import load_recipe
 
     def write(name="mmcdet/ovcoco_r50_c4.yaml", **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}

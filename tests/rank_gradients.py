@@ -6,9 +6,10 @@ import torch
 
 from mmcdet.config import load_config, stage_config
 from mmcdet.data.sources import load_training_data
-from mmcdet.engine import distributed, gradients
+from mmcdet.engine import gradients
 from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
+from mmcdet.utils import distributed
 
 
 def first_gradients(config_file, *overrides):

@@ -5,9 +5,9 @@ import json
 import pytest
 from PIL import Image
 
-from mmcdet.data import listing
-from mmcdet.data.catalog import DataSpec
+from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.datasets import load_captions, load_test_boxes
+from mmcdet.data.files import listing
 
 PICTURE = None  # as a file's content: a picture 200 wide and 100 high
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mmcdet.benchmarks.stock_step import stock_trainer
+from mmcdet.benchmarks.stock.step import stock_trainer
 from mmcdet.benchmarks.training import (
     OVCOCO,
     OVLVIS,
@@ -11,7 +11,7 @@ from mmcdet.benchmarks.training import (
     loaded_steps,
     step_differences,
 )
-from mmcdet.modeling.resnet import FoldedResNet
+from mmcdet.modeling.backbones.resnet import FoldedResNet
 
 SMALL = {
     "INPUT.MIN_SIZE_TRAIN": [96],

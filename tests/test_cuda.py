@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import mmcdet
 from mmcdet.cli import main
 from mmcdet.config import load_config
-from mmcdet.data.scenes import SHAPES
+from mmcdet.data.builtin.scenes import SHAPES
 from mmcdet.engine.feed import announce
 from mmcdet.engine.progress import read_metrics
 from mmcdet.text.concepts import Concept, Mention
@@ -30,7 +30,7 @@ def without_spacy(monkeypatch, tmp_path):
             found = sorted((span, name) for name in SHAPES for span in find_name(caption, name))
             yield [Mention(*span, (Concept(name, *span),)) for span, name in found]
 
-    monkeypatch.setattr("mmcdet.data.mentions.parse_captions", parse)
+    monkeypatch.setattr("mmcdet.data.captions.mentions.parse_captions", parse)
     monkeypatch.setenv("MMCDET_CACHE", str(tmp_path / "cache"))  # which other tests must not read
 
 

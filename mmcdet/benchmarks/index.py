@@ -14,10 +14,10 @@ from PIL import Image
 
 from mmcdet.benchmarks.training import Bench
 from mmcdet.config import load_config
-from mmcdet.data.scenes import SHAPES
+from mmcdet.data.builtin.scenes import SHAPES
 from mmcdet.data.sources import load_training_data
 from mmcdet.data.steps import Steps
-from mmcdet.files import write_json
+from mmcdet.utils.files import write_json
 
 SIZES = (300_000, 3_000_000)
 WORKERS, STEPS = 4, 600

@@ -16,13 +16,13 @@ from detectron2.data.transforms import ResizeShortestEdge
 from PIL import Image
 
 from mmcdet.benchmarks.made_up import COCO_SIZES, words
-from mmcdet.benchmarks.stock_c4 import stock_c4
-from mmcdet.benchmarks.stock_centernet2 import stock_centernet2
-from mmcdet.benchmarks.stock_layers import stock_atss
+from mmcdet.benchmarks.stock.c4 import stock_c4
+from mmcdet.benchmarks.stock.centernet2 import stock_centernet2
+from mmcdet.benchmarks.stock.layers import stock_atss
 from mmcdet.benchmarks.timing import race
 from mmcdet.benchmarks.training import ALIGNDET, OVCOCO, OVLVIS, Bench
 from mmcdet.inference.detector import Detector
-from mmcdet.own_data import FROZEN_CLIP_RECIPE
+from mmcdet.workflows.own_data import FROZEN_CLIP_RECIPE
 
 CLASS_COUNTS = (10, 1203)
 

@@ -18,8 +18,8 @@ from mmcdet.config import load_config, stage_config, with_overrides
 from mmcdet.data.records import Annotation, Dataset, Record, RecordFile
 from mmcdet.data.sources import TrainingData, make_source
 from mmcdet.engine.trainer import Trainer
-from mmcdet.modeling.boxes import has_area
-from mmcdet.modeling.selection import Proposals
+from mmcdet.modeling.ops.boxes import has_area
+from mmcdet.modeling.ops.selection import Proposals
 from mmcdet.text.concepts import ConceptVocabulary
 
 # Width and height, in about the shares that COCO has of each shape.

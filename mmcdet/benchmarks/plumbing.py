@@ -12,10 +12,10 @@ from detectron2.structures import BoxMode, ImageList
 
 from mmcdet.benchmarks.timing import CPU, race, seconds_of
 from mmcdet.benchmarks.training import OVCOCO, Bench
-from mmcdet.data.mentions import with_mentions
-from mmcdet.data.ovcoco import BASE, NOVEL
+from mmcdet.checkpoints.checkpoint import Checkpoint
+from mmcdet.data.builtin.ovcoco import BASE, NOVEL
+from mmcdet.data.captions.mentions import with_mentions
 from mmcdet.data.records import Record
-from mmcdet.engine.checkpoints import Checkpoint
 from mmcdet.engine.trainer import Trainer
 from mmcdet.text.parser import SPACY_MODEL, parse_captions
 

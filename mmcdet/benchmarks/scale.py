@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmcdet.benchmarks.timing import CPU, peak_gb, seconds_of
+from mmcdet.benchmarks.timing import CPU, seconds_of
 from mmcdet.benchmarks.training import Bench
 from mmcdet.config import load_config
-from mmcdet.data.catalog import DataSpec
+from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.datasets import load_test_boxes
-from mmcdet.engine.distributed import choose_device
 from mmcdet.evaluation.detections import Detections, write_predictions
 from mmcdet.evaluation.evaluate import evaluate_predictions
 from mmcdet.evaluation.protocols import FIXED_AP_CLASSES_PER_PASS, LVIS_DETECTIONS, choose_protocol
 from mmcdet.evaluation.scoring import score_detections
 from mmcdet.losses.attentive import pair_scores, text_to_image_loss
+from mmcdet.utils.distributed import choose_device
+from mmcdet.utils.memory import peak_gb
 
 MINIVAL_IMAGES, LVIS_CLASSES = 4809, 1203
 

@@ -15,9 +15,9 @@ import numpy as np
 from mmcdet.benchmarks.timing import CPU, race
 from mmcdet.benchmarks.training import Bench
 from mmcdet.config import load_config
-from mmcdet.data.catalog import DataSpec
+from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.evaluation.evaluate import evaluate_predictions
-from mmcdet.files import cache_root
+from mmcdet.utils.files import cache_root
 
 SIDE = 640
 POLYGON_POINTS = 24

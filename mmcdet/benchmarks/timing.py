@@ -1,38 +1,15 @@
-"""Clocks and memory gauges."""
+"""Timing one side against another."""
 
-import contextlib
-import re
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from mmcdet.utils.memory import peak_gb, reset_peak
+
 CPU = torch.device("cpu")
-# Linux can say and reset a process's peak memory. Elsewhere it is the peak since the process began.
-STATUS, CLEAR_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
-
-
-def peak_gb(device: torch.device) -> float:
-    """On the CPU, of the whole process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    if STATUS.exists() and (match := re.search(r"VmHWM:\s*(\d+)", STATUS.read_text())):
-        return 1024 * int(match[1]) / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-def _reset_peak(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        with contextlib.suppress(OSError):
-            CLEAR_PEAK.write_text("5")
 
 
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
@@ -54,7 +31,7 @@ def race(
     peaks = {}
     for _ in range(warm_up + repeats):
         for name, work in runners.items():
-            _reset_peak(device)
+            reset_peak(device)
             times[name].append(seconds_of(work, device))
             peaks[f"{name} GB"] = peak_gb(device)
     results = {f"{name} s": statistics.fmean(taken[warm_up:]) for name, taken in times.items()}

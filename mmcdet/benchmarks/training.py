@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from mmcdet.benchmarks.made_up import made_up_trainer
-from mmcdet.benchmarks.stock_step import stock_trainer, tightly_padded
+from mmcdet.benchmarks.stock.step import stock_trainer, tightly_padded
 from mmcdet.benchmarks.timing import race
 from mmcdet.config import load_config
 from mmcdet.data.steps import Source
@@ -82,7 +82,7 @@ def step_differences(ours: Trainer, stock: Any, step: Step) -> dict[str, float]:
     for trainer in (ours, stock):
         with (
             mock.patch("torch.randperm", unshuffled),
-            mock.patch("mmcdet.modeling.sampling.random_keys", falling_keys),
+            mock.patch("mmcdet.modeling.ops.sampling.random_keys", falling_keys),
         ):
             losses.append(trainer.compute_gradients(step).read()["total_loss"])
         detector = trainer.method.detector if isinstance(trainer, Trainer) else trainer.detector

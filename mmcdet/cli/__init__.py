@@ -20,7 +20,7 @@ from mmcdet.cli import (
     train,
 )
 from mmcdet.cli.process import StoreOnce, reporting_user_errors
-from mmcdet.errors import require_detectron2
+from mmcdet.utils.errors import require_detectron2
 
 COMMANDS = {
     "demo": demo,

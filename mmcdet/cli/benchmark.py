@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mmcdet.cli.process import add_overrides, prepare_process
-from mmcdet.errors import UserError
-from mmcdet.files import write_json
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import write_json
 
 # Each with its module in mmcdet.benchmarks, and whether it would take hours without a GPU.
 BENCHMARKS = {

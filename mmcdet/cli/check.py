@@ -13,6 +13,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from mmcdet.checkup import check_experiment
+    from mmcdet.workflows.check import check_experiment
 
     check_experiment(train.config_of(args))

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> None:
     if output.exists() and not (is_empty_folder and args.format != "coco"):
         raise UserError(f"{args.output} exists. Remove it, or choose another --output.")
 
-    from mmcdet.data import writers
-    from mmcdet.data.catalog import check_present, resolve_spec
+    from mmcdet.data.builtin.catalog import check_present, resolve_spec
     from mmcdet.data.datasets import load_captions, load_test_boxes
+    from mmcdet.data.formats import writers
 
     spec = resolve_spec({key: vars(args)[key] for key in ("boxes", "captions", "images", "split")})
     check_present([spec])

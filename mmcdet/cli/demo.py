@@ -27,10 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _demo(args: argparse.Namespace) -> None:
     from mmcdet.config import describe_changes, load_config
-    from mmcdet.data.scenes import NOVEL, write_scenes
-    from mmcdet.engine.run_folder import has_checkpoints, run_folder
-    from mmcdet.errors import UserError
-    from mmcdet.experiment import run_experiment
+    from mmcdet.data.builtin.scenes import NOVEL, write_scenes
+    from mmcdet.utils.errors import UserError
+    from mmcdet.workflows.experiment import run_experiment
+    from mmcdet.workflows.run_folder import has_checkpoints, run_folder
 
     if args.write_scenes:
         write_scenes(args.write_scenes)

@@ -15,8 +15,8 @@ from mmcdet.cli.process import (
     class_list,
     run_on_all_ranks,
 )
-from mmcdet.errors import UserError
-from mmcdet.files import new_folder
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,12 +65,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
+    from mmcdet.checkpoints.trained import TrainedModel
     from mmcdet.config import load_config
-    from mmcdet.data.catalog import check_present, resolve_spec
-    from mmcdet.engine import distributed
-    from mmcdet.engine.trained import TrainedModel
+    from mmcdet.data.builtin.catalog import check_present, resolve_spec
     from mmcdet.evaluation.evaluate import evaluate_model, evaluate_predictions
     from mmcdet.evaluation.folder import EvaluationFolder
+    from mmcdet.utils import distributed
 
     own = {"boxes": args.boxes, "images": args.images or "", "novel": args.novel or []}
     specs = list(map(resolve_spec, args.dataset or [own]))

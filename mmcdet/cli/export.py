@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from mmcdet.cli.process import add_detector_arguments, load_detector
-from mmcdet.errors import UserError
-from mmcdet.hub import is_pretrained
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.hub import is_pretrained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output.exists():
         raise UserError(f"{args.output} exists. Remove it, or choose another --output.")
-    from mmcdet.engine.detic import import_detic
+    from mmcdet.checkpoints.detic import import_detic
 
     print(f"Wrote {args.output}: {import_detic(args.source, args.output)}.")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score(args: argparse.Namespace) -> None:
-    from mmcdet.transfer import find_sets, run_odinw
+    from mmcdet.workflows.odinw import find_sets, run_odinw
 
     sets, recipe = find_sets(args.folder), args.config_file if args.fine_tune else None
     run_odinw(args.weights, sets, args.output, recipe, args.overrides, args.resume, args.overwrite)

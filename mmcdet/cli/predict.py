@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from mmcdet.cli.process import add_detector_arguments, load_detector
-from mmcdet.errors import UserError
-from mmcdet.files import new_folder
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

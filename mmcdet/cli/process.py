@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmcdet.errors import UserError
-from mmcdet.files import NO_ROOM
-from mmcdet.hub import DEFAULT_WEIGHTS, is_pretrained
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import NO_ROOM
+from mmcdet.utils.hub import DEFAULT_WEIGHTS, is_pretrained
 
 if TYPE_CHECKING:
     from mmcdet.inference.detector import Classes, Detector
@@ -132,7 +132,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_on_all_ranks(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    from mmcdet.engine.distributed import launch
+    from mmcdet.utils.distributed import launch
 
     if min(args.num_gpus, args.num_machines) < 1 or not 0 <= args.machine_rank < args.num_machines:
         raise UserError("--num-gpus and --num-machines count from 1, and --machine-rank from 0.")
@@ -141,7 +141,7 @@ def run_on_all_ranks(main: Callable[[argparse.Namespace], None], args: argparse.
 
 
 def _run_rank(main: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    from mmcdet.engine.distributed import is_main
+    from mmcdet.utils.distributed import is_main
 
     prepare_process(quiet=not is_main())
     with reporting_user_errors():

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from mmcdet.cli.process import add_overrides
-from mmcdet.errors import UserError
-from mmcdet.reproduce.tables import SCALES, read_table, table_files
+from mmcdet.utils.errors import UserError
+from mmcdet.workflows.reproduce.tables import SCALES, read_table, table_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +28,12 @@ def run(args: argparse.Namespace) -> None:
             print(f"{name:<18} {read_table(name).title}")
         return
     from mmcdet.config import load_config
-    from mmcdet.data.catalog import check_present
+    from mmcdet.data.builtin.catalog import check_present
     from mmcdet.data.sources import starting_files
-    from mmcdet.files import replacing
-    from mmcdet.output_folder import OutputFolder, starts_with
-    from mmcdet.reproduce import render
-    from mmcdet.reproduce.jobs import plan_cell
+    from mmcdet.utils.files import replacing
+    from mmcdet.utils.output_folder import OutputFolder, starts_with
+    from mmcdet.workflows.reproduce import render
+    from mmcdet.workflows.reproduce.jobs import plan_cell
 
     table, folder = read_table(args.table), args.output / args.scale
     load_config(None, args.overrides)  # refuses a mistyped key

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
-from mmcdet.errors import UserError
-from mmcdet.hub import DEFAULT_WEIGHTS
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.hub import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def config_of(args: argparse.Namespace) -> "CfgNode":
-    from mmcdet.own_data import OwnFiles, load_recipe, own_data_config
+    from mmcdet.workflows.own_data import OwnFiles, load_recipe, own_data_config
 
     overrides = ["OUTPUT_DIR", args.output] * bool(args.output) + args.overrides
     options = [field.name for field in dataclasses.fields(OwnFiles)]
@@ -73,8 +73,8 @@ def config_of(args: argparse.Namespace) -> "CfgNode":
 
 
 def _train(args: argparse.Namespace) -> None:
-    from mmcdet.engine.imagenet import read_imagenet_weights
-    from mmcdet.experiment import evaluate_only, run_experiment
+    from mmcdet.checkpoints.imagenet import read_imagenet_weights
+    from mmcdet.workflows.experiment import evaluate_only, run_experiment
 
     cfg = config_of(args)
     if not args.eval_only:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from mmcdet.data.images import UnreadableImage
-from mmcdet.data.listing import stamp
+from mmcdet.data.files.images import UnreadableImage
+from mmcdet.data.files.listing import stamp
 from mmcdet.data.records import Dataset, Record, RecordFile
 from mmcdet.data.samples import picture_bytes, picture_name, read_record_image
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 MOST_DECODED = 20_000  # of a larger data set, so many pictures are decoded, evenly spaced
 EDGE_TOLERANCE = 2  # pixels

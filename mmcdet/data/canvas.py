@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmcdet.data.images import padded_size
+from mmcdet.data.files.images import padded_size
 from mmcdet.data.samples import Sample
 
 BOX_MULTIPLE = 4  # a compiled function would take a length of 0 or 1 for a special case

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcdet.data import goldg
 from mmcdet.data.audit import twins
-from mmcdet.data.box_files import is_openimages as is_openimages
-from mmcdet.data.box_files import open_boxes
-from mmcdet.data.caption_files import no_pairs, open_captions
-from mmcdet.data.catalog import DataSpec, check_present
-from mmcdet.data.listing import warn_once
-from mmcdet.data.mentions import with_mentions
+from mmcdet.data.builtin.catalog import DataSpec, check_present
+from mmcdet.data.captions.caption_files import no_pairs, open_captions
+from mmcdet.data.captions.mentions import with_mentions
+from mmcdet.data.files.listing import warn_once
+from mmcdet.data.formats import goldg
+from mmcdet.data.formats.box_files import is_openimages as is_openimages
+from mmcdet.data.formats.box_files import open_boxes
 from mmcdet.data.records import Dataset, Record, RecordFile
 from mmcdet.data.subsets import balanced_subset, hold_out
-from mmcdet.errors import UserError
-from mmcdet.files import file_digest, without_garbage_collection
 from mmcdet.text.concepts import ConceptVocabulary, Mention
 from mmcdet.text.parser import PARSER_VERSION
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import file_digest, without_garbage_collection
 
 
 def load_test_boxes(spec: DataSpec, with_masks: bool = False) -> Dataset:

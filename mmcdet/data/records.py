@@ -15,8 +15,8 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from mmcdet.data import index_cache
-from mmcdet.files import digest
+from mmcdet.data.files import index_cache
+from mmcdet.utils.files import digest
 
 INDEX_VERSION = 9  # raise it when records change meaning
 RECORDS_PER_WRITE = 256

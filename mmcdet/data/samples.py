@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from mmcdet.data.files.images import UnreadableImage, padded_size, read_image
 from mmcdet.data.geometry import ResizeCrop, ShortSide, View
-from mmcdet.data.images import UnreadableImage, padded_size, read_image
 from mmcdet.data.records import Annotation, Dataset, Record
 from mmcdet.data.shapes import StepShapes
 from mmcdet.data.square import Square

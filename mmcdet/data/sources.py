@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from detectron2.config import CfgNode
 
-from mmcdet.data.catalog import DataSpec, check_present, resolve_spec
+from mmcdet.data.builtin.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import (
     load_captions,
     load_concept_vocabulary,
@@ -23,10 +23,10 @@ from mmcdet.data.shapes import ShapeGroups
 from mmcdet.data.square import Square
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
-from mmcdet.errors import UserError
-from mmcdet.hub import is_pretrained
 from mmcdet.text.concepts import ConceptVocabulary, concept_of
 from mmcdet.text.names import normalize_name
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.hub import is_pretrained
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmcdet.compat import WORKERS
 from mmcdet.data.canvas import Canvas, on_canvases
-from mmcdet.data.images import UnreadableImage
+from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
 from mmcdet.data.shapes import ShapeGroups, StepShapes
-from mmcdet.seeds import derive_seed
+from mmcdet.utils.compat import WORKERS
+from mmcdet.utils.seeds import derive_seed
 
 MAX_REPLACEMENT_TRIES = 20
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mmcdet.data.records import Record
-from mmcdet.seeds import derive_seed
+from mmcdet.utils.seeds import derive_seed
 
 
 def _classes(record: Record) -> set[str]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from mmcdet.data.ahead import read_ahead
 from mmcdet.data.samples import SampleText
 from mmcdet.data.steps import Share, Steps, loader
-from mmcdet.engine import distributed
+from mmcdet.utils import distributed
+from mmcdet.utils.ahead import read_ahead
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmcdet.engine import distributed
+from mmcdet.utils import distributed
 
 BUCKET_SIZE = 2**23  # values in one message
 ROW = 4096  # the norm is taken by rows: a CPU's of a hundred million float32s is 1% too small

@@ -7,9 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mmcdet.data.steps import share_of
-from mmcdet.engine import distributed
 from mmcdet.engine.step import Backward, Precision
 from mmcdet.text.encoders import TextEncoder
+from mmcdet.text.name_vectors import NameVectors
+from mmcdet.utils import distributed
 
 NAMES_IN_MEMORY = 1024  # beyond this many, activations are recomputed for the backward pass
 
@@ -21,12 +22,13 @@ class NameEmbedder:
         self.encoder = encoder
         self.precision = precision
         self.trainable = any(weight.requires_grad for weight in encoder.parameters())
+        self._frozen = NameVectors.of(encoder)
         self._pending: list[tuple[torch.Tensor, slice, torch.Tensor]] = []
 
     def __call__(self, names: Sequence[str]) -> torch.Tensor:
         """(names, width). Every rank must ask for the same names."""
         if not self.trainable:
-            return self.encoder.constant_names(tuple(names))
+            return self._frozen(names)
         share = share_of(len(names), distributed.rank(), distributed.world_size())
         rows = slice(share.start, share.stop)
         if len(share) <= NAMES_IN_MEMORY:

@@ -15,8 +15,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mmcdet.files import append_whole, replacing
-from mmcdet.output_folder import OutputFolder
+from mmcdet.utils.files import append_whole, replacing
+from mmcdet.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 FILES_NAMED = 64
 

@@ -7,11 +7,11 @@ import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from mmcdet import devices
 from mmcdet.engine.gradients import Gradients
 from mmcdet.engine.step import Precision
-from mmcdet.errors import UserError
-from mmcdet.modeling.method import Method
+from mmcdet.methods.base import Method
+from mmcdet.utils import devices
+from mmcdet.utils.errors import UserError
 
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d)
 

@@ -11,20 +11,20 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from mmcdet.checkpoints.checkpoint import Checkpoint, write_checkpoint
 from mmcdet.config import stage_config
 from mmcdet.data.audit import check_test_pictures
-from mmcdet.data.catalog import resolve_spec
+from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
-from mmcdet.data.listing import some_of
+from mmcdet.data.files.listing import some_of
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
-from mmcdet.engine import distributed
-from mmcdet.engine.checkpoints import Checkpoint, write_checkpoint
 from mmcdet.engine.feed import STOP_SIGNALS
 from mmcdet.engine.progress import Progress
 from mmcdet.engine.scalars import Scalars
 from mmcdet.engine.trainer import Trainer, edited_datasets, plan_steps
-from mmcdet.errors import UserError
-from mmcdet.modeling.method import method_class
+from mmcdet.methods.base import method_class
+from mmcdet.utils import distributed
+from mmcdet.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 

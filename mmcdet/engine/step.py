@@ -16,10 +16,10 @@ import torch
 
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.steps import Share
-from mmcdet.devices import send
-from mmcdet.engine import distributed
-from mmcdet.modeling.method import Batch, Losses, Objective, Partial
-from mmcdet.seeds import derive_seed
+from mmcdet.methods.base import Batch, Losses, Objective, Partial
+from mmcdet.utils import distributed
+from mmcdet.utils.devices import send
+from mmcdet.utils.seeds import derive_seed
 
 Backward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]  # outputs, gradients
 

@@ -12,28 +12,28 @@ import torch
 from detectron2.config import CfgNode
 from tqdm import tqdm
 
+from mmcdet.checkpoints.checkpoint import Checkpoint, student_content, write_checkpoint
+from mmcdet.checkpoints.imagenet import load_imagenet_weights, read_imagenet_weights
 from mmcdet.config import with_overrides
 from mmcdet.data.canvas import Canvas
-from mmcdet.data.images import UnreadableImage
+from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.sources import TrainingData, testing_sample_maker
 from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
 from mmcdet.data.subsets import balanced_subset
-from mmcdet.engine import distributed
-from mmcdet.engine.checkpoints import Checkpoint, student_content, write_checkpoint
 from mmcdet.engine.feed import Step, feed
-from mmcdet.engine.imagenet import load_imagenet_weights, read_imagenet_weights
-from mmcdet.engine.name_vectors import NameVectors
 from mmcdet.engine.names import NameEmbedder
 from mmcdet.engine.scalars import Scalars
 from mmcdet.engine.solver import Solver
 from mmcdet.engine.step import Backward, accumulate_gradients
-from mmcdet.errors import UserError
+from mmcdet.methods.base import Batch, Method, build_method
+from mmcdet.modeling.backbones.feature_cache import cache_features_on_disk
 from mmcdet.modeling.compiling import compile_parts
 from mmcdet.modeling.detector import build_detector
-from mmcdet.modeling.feature_cache import cache_features_on_disk
-from mmcdet.modeling.method import Batch, Method, build_method
-from mmcdet.seeds import derive_seed
 from mmcdet.text.encoders import build_text_encoder
+from mmcdet.text.name_vectors import NameVectors
+from mmcdet.utils import distributed
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -106,9 +106,7 @@ class Trainer:
             load_imagenet_weights(detector, *imagenet)
         names = self.data.class_names or (start.content["vocabulary"]["names"] if start else [])
         # Detic spelt its names otherwise, and its classifier was trained on those vectors.
-        vectors = NameVectors(
-            lambda: encoder, device, start.stored_vectors(cfg) if start else {}, encoder.width
-        )
+        vectors = NameVectors.of(encoder, start.stored_vectors(cfg) if start else {})
         detector.to(device).set_training_vocabulary(names, vectors)
         cache_features_on_disk(detector)
 

@@ -33,11 +33,11 @@ def holding_pairs(boxes: np.ndarray, others: np.ndarray) -> Iterator[tuple[np.nd
 def overlaps(
     boxes: np.ndarray, others: np.ndarray, is_crowd: np.ndarray | bool = False
 ) -> np.ndarray:
-    """Row by row: IoU, or the share of the other that a crowd region holds."""
-    ends = np.minimum(boxes[:, :2] + boxes[:, 2:], others[:, :2] + others[:, 2:])
-    shared = (ends - np.maximum(boxes[:, :2], others[:, :2])).clip(min=0).prod(axis=1)
-    area = others[:, 2:].prod(axis=1)
-    whole = np.where(is_crowd, area, area + boxes[:, 2:].prod(axis=1) - shared)
+    """Of xywh boxes that broadcast: IoU, or the share of the other that a crowd region holds."""
+    ends = np.minimum(boxes[..., :2] + boxes[..., 2:], others[..., :2] + others[..., 2:])
+    shared = (ends - np.maximum(boxes[..., :2], others[..., :2])).clip(min=0).prod(axis=-1)
+    area = others[..., 2:].prod(axis=-1)
+    whole = np.where(is_crowd, area, area + boxes[..., 2:].prod(axis=-1) - shared)
     return np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
 
 

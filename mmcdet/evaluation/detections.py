@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 from detectron2.structures import Instances
 
-from mmcdet.data.catalog import DataSpec
+from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.records import Dataset
-from mmcdet.errors import UserError
-from mmcdet.files import read_text, replacing
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import read_text, replacing
 
 ROWS_PER_WRITE = 100_000
 

@@ -10,11 +10,11 @@ import torch
 from torchvision.ops import box_convert
 
 from mmcdet.data.samples import Sample
-from mmcdet.devices import send
 from mmcdet.evaluation.crowding import holding_pairs, overlaps
 from mmcdet.modeling.detector import Finder
 from mmcdet.text.concepts import concept_of
 from mmcdet.text.names import normalize_name
+from mmcdet.utils.devices import send
 
 PROPOSALS = 100
 RECALL_IOU = 0.5

@@ -8,25 +8,23 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from mmcdet.data import ovcoco
-from mmcdet.data.catalog import DataSpec, check_present
+from mmcdet.checkpoints.trained import TrainedModel
+from mmcdet.data.builtin import ovcoco
+from mmcdet.data.builtin.catalog import DataSpec, check_present
 from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
 from mmcdet.data.sources import leaked_classes
-from mmcdet.devices import autocast_dtype
-from mmcdet.engine import distributed
-from mmcdet.engine.trained import TrainedModel
-from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import Detections, read_predictions, write_predictions
 from mmcdet.evaluation.file_names import prediction_files
-from mmcdet.evaluation.gallery import Gallery, caption_gallery, detection_gallery
 from mmcdet.evaluation.inference import detect_all
-from mmcdet.evaluation.masked_concepts import score_teacher
 from mmcdet.evaluation.protocols import Protocol, choose_protocol
+from mmcdet.evaluation.report.gallery import Gallery, caption_gallery, detection_galleries
 from mmcdet.evaluation.scoring import score_detections
 from mmcdet.evaluation.threshold import fit_threshold
-from mmcdet.files import without_garbage_collection, write_json
-from mmcdet.modeling.mmcdet_method import MMCDet
+from mmcdet.utils import distributed
+from mmcdet.utils.devices import autocast_dtype
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import without_garbage_collection, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -66,19 +64,21 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
             _add_scores(
                 evaluation, dataset, detections, protocol, _origin(model, dataset, protocol)
             )
-            evaluation.results[dataset.name] |= {
-                "threshold": fit_threshold(
-                    dataset, detections, protocol.family, protocol.per_image_and_class
-                ),
-                "diagnosis": diagnosis.by_class(dataset.class_names, model.saw),
-            }
+            result = evaluation.results[dataset.name]
+            result["threshold"] = fit_threshold(
+                dataset, detections, protocol.family, protocol.per_image_and_class
+            )
+            result["diagnosis"] = diagnosis.by_class(dataset.class_names, model.saw)
+            own_threshold = model.checkpoint.content.get("threshold")
+            evaluation.galleries += detection_galleries(
+                dataset, detections, protocol, result, own_threshold
+            )
     for spec in specs:
         if spec.captions and model.method:
-            if isinstance(model.method, MMCDet) and model.method.has_teacher:
-                result = evaluation.results[spec.name] = score_teacher(
-                    model.method, model.cfg, spec
-                )
-                _log(spec.name, result["masked_concepts"])
+            if result := model.method.score_captions(model.cfg, spec):
+                evaluation.results[spec.name] = result
+                for kind in result.keys() - {"protocol"}:
+                    _log(spec.name, result[kind])
             if distributed.is_main() and "captions" in model.cfg.SOLVER.SOURCES:
                 evaluation.galleries.append(caption_gallery(model, load_captions(spec)))
     if distributed.is_main():
@@ -91,7 +91,10 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
 def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path) -> Evaluation:
     (dataset, detections), evaluation = read_predictions(path, spec), Evaluation()
     protocol = choose_protocol(cfg, spec, dataset)
-    _add_scores(evaluation, dataset, protocol.cap(detections), protocol, {"predictions": str(path)})
+    detections = protocol.cap(detections)
+    _add_scores(evaluation, dataset, detections, protocol, {"predictions": str(path)})
+    result = evaluation.results[dataset.name]
+    evaluation.galleries += detection_galleries(dataset, detections, protocol, result, None)
     write_json(folder / "results.json", evaluation.results, indent=1)
     return evaluation
 
@@ -143,7 +146,6 @@ def _add_scores(
     )
     result["protocol"] = facts | origin
     evaluation.results[dataset.name] = result
-    evaluation.galleries.append(detection_gallery(dataset, detections))
     for kind, suffix in (("bbox", ""), ("segm", " (masks)")):
         if kind in result:
             _log(dataset.name + suffix, {key: result[kind].get(key) for key in HEADLINE})

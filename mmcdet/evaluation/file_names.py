@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmcdet.data.catalog import DataSpec
-from mmcdet.errors import UserError
-from mmcdet.files import read_json
+from mmcdet.data.builtin.catalog import DataSpec
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import read_json
 
 RESULTS, REPORT = "results.json", "report.html"
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mmcdet.data.catalog import FILE_FIELDS, DataSpec
-from mmcdet.engine import distributed
+from mmcdet.data.builtin.catalog import FILE_FIELDS, DataSpec
 from mmcdet.evaluation.evaluate import Evaluation
 from mmcdet.evaluation.file_names import REPORT, RESULTS, recognise_scores, scoring_files
-from mmcdet.evaluation.report import write_report
-from mmcdet.output_folder import OutputFolder
+from mmcdet.evaluation.report.page import write_report
+from mmcdet.utils import distributed
+from mmcdet.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
 

@@ -6,50 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from detectron2.modeling import detector_postprocess
-from tqdm import tqdm
 
-from mmcdet.data.images import UnreadableImage
-from mmcdet.data.records import Dataset, Record
-from mmcdet.data.samples import Sample, SampleMaker
+from mmcdet.checkpoints.trained import TrainedModel
+from mmcdet.data.batches import own_batches
+from mmcdet.data.records import Dataset
 from mmcdet.data.sources import testing_sample_maker
-from mmcdet.data.steps import loader, share_of
-from mmcdet.devices import send
-from mmcdet.engine import distributed
-from mmcdet.engine.trained import TrainedModel
 from mmcdet.evaluation.detections import Detections
 from mmcdet.evaluation.diagnosis import Diagnosis
 from mmcdet.evaluation.protocols import Protocol
 from mmcdet.modeling.detector import finders_of, sharing_trunks
-
-
-class _Batches(torch.utils.data.Dataset):
-    def __init__(self, dataset: Dataset, make_sample: SampleMaker) -> None:
-        self.dataset = dataset
-        self.make_sample = make_sample
-
-    def _sample(self, record: Record) -> Sample:
-        single = [box for box in record.get("objects", []) if not box["crowd"]]
-        return self.make_sample(self.dataset, record | {"objects": single})
-
-    def __getitem__(self, indices: Sequence[int]) -> list[Sample | UnreadableImage]:
-        try:
-            return [self._sample(self.dataset.records[index]) for index in indices]
-        except UnreadableImage as error:
-            return [error]  # raised in a loader worker, it would come back as a traceback
-
-
-def own_batches(
-    dataset: Dataset, make_sample: SampleMaker, batches: Sequence[Sequence[int]], num_workers: int
-) -> Iterator[tuple[Sequence[int], list[Sample]]]:
-    """This rank's part of `batches`, which hold indices of records."""
-    own = [batches[i] for i in share_of(len(batches), distributed.rank(), distributed.world_size())]
-    loaded = loader(_Batches(dataset, make_sample), own, num_workers)
-    hidden = None if distributed.is_main() else True  # None: shown on a terminal only
-    bar = tqdm(loaded, dataset.name, leave=False, disable=hidden, unit="batch")
-    for indices, samples in zip(own, bar, strict=True):
-        if isinstance(samples[0], UnreadableImage):
-            raise samples[0]
-        yield indices, samples
+from mmcdet.utils import distributed
+from mmcdet.utils.devices import send
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from mmcdet.data.records import Annotation, Dataset
+from mmcdet.evaluation.crowding import overlaps
 from mmcdet.evaluation.detections import Detections
 
 THRESHOLD = 0.5
@@ -49,12 +50,7 @@ def _judge(found: np.ndarray, truth: list[Annotation]) -> tuple[np.ndarray, np.n
         np.array([box["bbox"] for box in truth]),
         np.array([box["crowd"] for box in truth]),
     )
-    ours = found[:, None].astype(float)
-    ends = np.minimum(ours[..., :2] + ours[..., 2:], boxes[:, :2] + boxes[:, 2:])
-    shared = (ends - np.maximum(ours[..., :2], boxes[:, :2])).clip(min=0).prod(axis=2)
-    areas = ours[..., 2:].prod(axis=2)
-    whole = np.where(is_group, areas, areas + boxes[:, 2:].prod(axis=1) - shared)
-    overlap = np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
+    overlap = overlaps(boxes, found[:, None].astype(float), is_group)
 
     is_true, counts = np.zeros(len(found), bool), np.ones(len(found), bool)
     taken = set()

@@ -7,11 +7,11 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from mmcdet.config import MOST_DETECTIONS
-from mmcdet.data.catalog import DEMO_NAMES, DataSpec, builtin_specs
+from mmcdet.data.builtin.catalog import DEMO_NAMES, DataSpec, builtin_specs
 from mmcdet.data.datasets import is_openimages
 from mmcdet.data.records import Dataset
-from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import Detections
+from mmcdet.utils.errors import UserError
 
 COCO_DETECTIONS = 100  # per image and class, as pycocotools counts them
 LVIS_DETECTIONS = OPENIMAGES_DETECTIONS = 300

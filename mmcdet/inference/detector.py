@@ -12,19 +12,19 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from PIL import Image
 
-from mmcdet.data.ahead import read_ahead
-from mmcdet.data.images import UnreadableImage
+from mmcdet.checkpoints.trained import TrainedModel
+from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.samples import Sample
 from mmcdet.data.sources import testing_sample_maker
-from mmcdet.devices import send
-from mmcdet.engine.trained import TrainedModel
-from mmcdet.errors import UserError
-from mmcdet.hub import DEFAULT_WEIGHTS
 from mmcdet.inference.drawing import draw_detections
 from mmcdet.inference.examples import ExamplePictures, Examples
 from mmcdet.inference.inputs import Input, Origin, expand, is_one_picture, pictures_of
 from mmcdet.modeling.detector import Finder, OpenVocabularyDetector, finders_of, sharing_trunks
 from mmcdet.text.names import normalize_name
+from mmcdet.utils.ahead import read_ahead
+from mmcdet.utils.devices import send
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.hub import DEFAULT_WEIGHTS
 
 MAX_CLASSES = 100_000
 

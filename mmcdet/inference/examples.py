@@ -12,20 +12,20 @@ import torch
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from mmcdet.checkpoints.trained import TrainedModel
+from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.canvas import Canvas
-from mmcdet.data.catalog import resolve_spec
 from mmcdet.data.datasets import load_training_boxes
-from mmcdet.data.images import IMAGE_SUFFIXES
-from mmcdet.data.listing import files_below
+from mmcdet.data.files.images import IMAGE_SUFFIXES
+from mmcdet.data.files.listing import files_below
+from mmcdet.data.formats.upright_boxes import box_annotation
 from mmcdet.data.records import Record
 from mmcdet.data.samples import read_record_image
 from mmcdet.data.sources import testing_sample_maker
-from mmcdet.data.upright_boxes import box_annotation
-from mmcdet.engine.trained import TrainedModel
-from mmcdet.errors import UserError
 from mmcdet.inference.inputs import Input, expand, is_one_picture, pictures_of
-from mmcdet.modeling.owl import Owl
-from mmcdet.modeling.owl_examples import vectors_of_examples
+from mmcdet.modeling.detectors.owl import Owl
+from mmcdet.modeling.detectors.owl_examples import vectors_of_examples
+from mmcdet.utils.errors import UserError
 
 Example = tuple[Input, Sequence[float] | None]  # a picture, and an xyxy box or None for all of it
 Examples = Mapping[str, Sequence[Example] | None]

@@ -16,13 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mmcdet.errors import UserError
-from mmcdet.files import replacing
 from mmcdet.inference.detector import Classes, Detector, Question
 from mmcdet.inference.traced_resizing import resized, squared
-from mmcdet.modeling.boxes import clip_boxes
 from mmcdet.modeling.detector import Finder, Images, sharing_trunks
-from mmcdet.modeling.selection import top_indices
+from mmcdet.modeling.ops.boxes import clip_boxes
+from mmcdet.modeling.ops.selection import top_indices
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import replacing
 
 OPSET = 17
 OUTPUTS = ("boxes", "scores", "class_ids")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmcdet.data.images import IMAGE_SUFFIXES, read_image, upright_rgb
-from mmcdet.data.listing import files_below
-from mmcdet.data.videos import USUAL_FRAME_RATE, VIDEO_SUFFIXES, read_frames
-from mmcdet.errors import UserError
+from mmcdet.data.files.images import IMAGE_SUFFIXES, read_image, upright_rgb
+from mmcdet.data.files.listing import files_below
+from mmcdet.data.files.videos import USUAL_FRAME_RATE, VIDEO_SUFFIXES, read_frames
+from mmcdet.utils.errors import UserError
 
 Input = str | os.PathLike[str] | Image.Image | np.ndarray
 

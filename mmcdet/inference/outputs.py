@@ -11,11 +11,11 @@ from typing import Any
 
 from PIL import Image
 
-from mmcdet.errors import UserError
 from mmcdet.evaluation.detections import encode_masks
-from mmcdet.files import append_to_json_list, read_json, replacing
 from mmcdet.inference.detector import Prediction
-from mmcdet.output_folder import RECORD, OutputFolder, starts_with
+from mmcdet.utils.errors import UserError
+from mmcdet.utils.files import append_to_json_list, read_json, replacing
+from mmcdet.utils.output_folder import RECORD, OutputFolder, starts_with
 
 RESULTS, DATASET, DRAWN = "predictions.json", "annotations.json", "drawn"
 DESCRIPTION = "Model-labelled by mmcdet"

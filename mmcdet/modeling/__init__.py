@@ -1,12 +1,5 @@
-"""Networks: backbones, detectors, the teacher, and the methods that train them."""
+"""Detectors and their parts."""
 
 # Importing these fills the registries that configs choose from.
-from mmcdet.modeling import (  # noqa: F401
-    fpn,
-    fused_backbone,
-    mmcdet_method,
-    owl_tuning,
-    rcnn,
-    resnet,
-    timm_backbone,
-)
+from mmcdet.modeling.backbones import fpn, fused_backbone, resnet, timm_backbone  # noqa: F401
+from mmcdet.modeling.detectors import owl, rcnn  # noqa: F401

@@ -18,14 +18,14 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, detector_postproce
 from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from mmcdet import devices
 from mmcdet.data.canvas import Canvas, on_canvases
 from mmcdet.data.samples import Sample, SampleText
-from mmcdet.errors import UserError
-from mmcdet.modeling.layers import guard_convolutions
-from mmcdet.modeling.outlines import Outlines
+from mmcdet.modeling.ops.layers import guard_convolutions
+from mmcdet.modeling.ops.outlines import Outlines
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import registered
+from mmcdet.utils import devices
+from mmcdet.utils.errors import UserError
 
 
 class Finder(ABC):

@@ -7,7 +7,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from detectron2.utils.registry import Registry
 
-from mmcdet.errors import UserError
+from mmcdet.utils.errors import UserError
 
 
 def registered(registry: Registry, key: str, name: str) -> Any:

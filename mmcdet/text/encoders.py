@@ -17,10 +17,10 @@ from detectron2.config import CfgNode
 from torch import nn
 from tqdm import tqdm
 
-from mmcdet.devices import send
-from mmcdet.errors import UserError
 from mmcdet.text.names import normalize_name
 from mmcdet.text.pretrained import load_bert, load_clip
+from mmcdet.utils.devices import send
+from mmcdet.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,6 @@ class TextEncoder(nn.Module, ABC):
         self.prompts = list(prompts)
         self.max_words = max_tokens - 2
         self._cache: OrderedDict[TokenIds, torch.Tensor] | None = OrderedDict() if cache else None
-        # For an encoder that is not being trained: `encode_names`, remembering the last few lists.
-        self.constant_names = functools.lru_cache(maxsize=4)(torch.no_grad()(self.encode_names))
 
     @abstractmethod
     def tokenize(self, text: str) -> TokenIds:

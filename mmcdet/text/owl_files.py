@@ -8,8 +8,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from mmcdet.files import read_json
-from mmcdet.hub import model_folder
+from mmcdet.utils.files import read_json
+from mmcdet.utils.hub import model_folder
 
 VERSIONS = ("owlvit", "owlv2")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mmcdet.errors import UserError
 from mmcdet.text.concepts import Concept, Mention
 from mmcdet.text.names import WORD, find_name, lower_in_place, normalize_name, singular, word_set
+from mmcdet.utils.errors import UserError
 
 if TYPE_CHECKING:
     from spacy.tokens import Doc

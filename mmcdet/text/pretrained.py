@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mmcdet.files import read_json
-from mmcdet.hub import model_folder
-from mmcdet.weight_budget import weight_budget
+from mmcdet.utils.files import read_json
+from mmcdet.utils.hub import model_folder
+from mmcdet.utils.weight_budget import weight_budget
 
 BERT_FILES = (
     ["config.json"],

@@ -1,0 +1,1 @@
+"""The baselines, from Detectron2's own modules."""

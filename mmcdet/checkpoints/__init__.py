@@ -1,0 +1,1 @@
+"""Our checkpoint format, the importers of others, and models built from them."""

@@ -1,0 +1,1 @@
+"""Finding and decoding pictures and videos, and caching what is read."""

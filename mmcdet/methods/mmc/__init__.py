@@ -1,0 +1,1 @@
+"""MMC-Det: a student, taught by captions and by a fusion transformer."""

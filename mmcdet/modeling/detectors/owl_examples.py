@@ -1,0 +1,136 @@
+"""Class vectors for OWL, fitted to a few boxes in memory.
+
+Shapes: N pictures, P patches, G boxes of a picture, K classes, D text width.
+Boxes are xyxy fractions of the square, and padding is all zeros.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from mmcdet.data.canvas import Canvas
+from mmcdet.modeling.detectors.owl import Owl, Patches
+from mmcdet.modeling.detectors.owl_losses import match, owl_sums
+from mmcdet.modeling.ops.boxes import has_area, paired_iou, take
+from mmcdet.modeling.ops.padding import padded_ids
+from mmcdet.utils.devices import send
+
+STEPS, STEPS_PER_MATCH = 50, 10
+OFFSET_RATE, BIAS_RATE = 0.006, 0.05
+PULL = 10.0  # towards the first guess; it counts for less as the boxes grow in number
+OBJECT_SHARE, LOOK_SHARE, SHRINKAGE = 0.6, 0.5, 3.0
+# A name that OWL knows scores its examples higher than "object" does. A made-up one scores them
+# two or more logits lower.
+KNOWN_LEAD, TRUST_SLOPE = -1.0, 3.0
+DOUBTFUL_LOGITS, NEAR_IOU = 4.0, 0.1
+
+
+@torch.no_grad()
+def vectors_of_examples(
+    detector: Owl,
+    canvases: Iterable[Canvas],
+    names: Sequence[str],
+    named: torch.Tensor,
+    is_exhaustive: bool,
+) -> torch.Tensor:
+    """`fit_vectors`, on the canvases' boxes of the classes `names`."""
+    label_of = {name: label for label, name in enumerate(names)}
+    parts, boxes, labels = [], [], []
+    for canvas in canvases:
+        with detector.precision():
+            parts.append(vars(detector.patches(detector.images(canvas))).values())
+        for sample in canvas:
+            rows = [row for row, name in enumerate(sample.text.box_names) if name in label_of]
+            boxes.append(sample.boxes[rows] / detector.side)
+            labels.append([label_of[sample.text.box_names[row]] for row in rows])
+    if not any(labels):
+        return named
+    patches = Patches(*map(torch.cat, zip(*parts, strict=True)))
+    truth = send(torch.nn.utils.rnn.pad_sequence(boxes, batch_first=True), detector.device)
+    ids, _ = padded_ids(labels, detector.device)
+    return fit_vectors(patches, truth, ids, named, detector.any_object, is_exhaustive)
+
+
+def fit_vectors(
+    patches: Patches,
+    truth: torch.Tensor,
+    labels: torch.Tensor,
+    named: torch.Tensor,
+    any_object: torch.Tensor,
+    is_exhaustive: bool,
+) -> torch.Tensor:
+    """(K, D), from the names' own vectors `named`. A class with no box keeps its name's.
+
+    Unless the boxes are exhaustive, what looks like an example in its picture is no negative.
+    """
+    with torch.no_grad():
+        logits = patches.logits(named).maximum(patches.logits(any_object).amax(2, keepdim=True))
+        rows = match(logits, patches.boxes, truth, labels)
+        members = F.one_hot(labels, len(named)) * (rows >= 0)[..., None]  # (N, G, K)
+        mean = patches.vectors.mean(dim=(0, 1))
+        lift = mean / mean.square().sum()  # adds about 1 to every patch's product: a bias
+        guess, trust = _first_guess(patches, rows, members.float(), named, any_object, mean)
+        guess = guess + ((named - guess) @ mean)[:, None] * lift
+        lifts = (1 - trust) * lift  # a few pictures would only upset a known name's bias
+        counted = None if is_exhaustive else _sure_negatives(patches, truth, rows, members, guess)
+
+    offsets, biases = torch.zeros_like(named), torch.zeros_like(named[:, :1])
+    rates = {offsets.requires_grad_(): OFFSET_RATE, biases.requires_grad_(): BIAS_RATE}
+    optimizer = torch.optim.Adam([{"params": [weight]} for weight in rates])
+    with torch.enable_grad():
+        for step in range(STEPS):
+            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+                group["lr"] = rate * (1 + math.cos(math.pi * step / STEPS)) / 2
+            logits = patches.logits(guess + offsets + biases * lifts)
+            if (step + 1) % STEPS_PER_MATCH == 0:
+                rows = match(logits, patches.boxes, truth, labels)
+            own = take(patches.boxes, rows.clamp(min=0))
+            loss = owl_sums(logits, rows, own, truth, labels, counted)["cls"]
+            optimizer.zero_grad()
+            (loss + PULL * offsets.square().sum()).backward()
+            optimizer.step()
+    fitted = (guess + offsets + biases * lifts).detach()
+    return fitted.where(members.any(dim=(0, 1))[:, None], named)
+
+
+def _first_guess(
+    patches: Patches,
+    rows: torch.Tensor,
+    members: torch.Tensor,
+    named: torch.Tensor,
+    any_object: torch.Tensor,
+    mean: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A name's vector if it finds the examples, and otherwise "an object that looks like them".
+
+    Also gives how far each name is trusted (K, 1), from 0 to 1.
+    """
+    examples = patches.map(lambda values: take(values, rows.clamp(min=0)))
+    shares = members / members.sum(dim=(0, 1)).clamp(min=1)
+    an_object = F.normalize(any_object.mean(dim=0, keepdim=True))
+    leads = (shares * (examples.logits(named) - examples.logits(an_object))).sum(dim=(0, 1))
+    trust = (TRUST_SLOPE * (leads - KNOWN_LEAD)).sigmoid()[:, None]
+
+    # Fisher's direction from all patches to the examples.
+    spread = patches.vectors.flatten(0, 1).T.cov()
+    spread.diagonal().add_(SHRINKAGE * spread.diagonal().mean())
+    gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - mean[:, None]
+    looks = F.normalize(torch.linalg.solve(spread, gaps).T)
+    return trust * named + (1 - trust) * (OBJECT_SHARE * an_object + LOOK_SHARE * looks), trust
+
+
+def _sure_negatives(
+    patches: Patches,
+    truth: torch.Tensor,
+    rows: torch.Tensor,
+    members: torch.Tensor,
+    guess: torch.Tensor,
+) -> torch.Tensor:
+    """(N, P, K): 0 where a patch may be one more object of a class that its picture shows."""
+    logits = patches.logits(guess)
+    of_examples = take(logits, rows.clamp(min=0)).masked_fill(members == 0, torch.inf)
+    is_alike = logits > of_examples.amin(dim=1, keepdim=True) - DOUBTFUL_LOGITS
+    overlaps = paired_iou(patches.boxes[:, :, None], truth[:, None]) * has_area(truth)[:, None]
+    return (~is_alike | (overlaps.amax(dim=2, keepdim=True) > NEAR_IOU)).float()

@@ -1,0 +1,1 @@
+"""Batched operations on boxes and maps."""

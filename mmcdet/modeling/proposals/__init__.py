@@ -1,0 +1,1 @@
+"""The first stages of two-stage detectors."""

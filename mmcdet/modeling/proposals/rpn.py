@@ -1,0 +1,144 @@
+"""Faster R-CNN's region proposal network on one feature map, with per-sample random draws.
+
+Shapes: B images, A anchors and G true boxes of an image. Boxes are xyxy pixels.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import build_anchor_generator, build_rpn_head
+from torch import nn
+
+from mmcdet.modeling.ops import sampling
+from mmcdet.modeling.ops.boxes import (
+    BoxCoder,
+    clip_boxes,
+    has_area,
+    in_bounded_memory,
+    paired_iou,
+    take,
+)
+from mmcdet.modeling.ops.selection import Proposals, batch_after_nms, top_indices
+from mmcdet.modeling.registries import shapes_of
+from mmcdet.utils.errors import UserError
+
+warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
+
+
+@dataclass
+class AnchorOutputs:
+    anchors: torch.Tensor  # (A, 4)
+    logits: torch.Tensor  # (B, A)
+    deltas: torch.Tensor  # (B, A, 4)
+
+
+class ProposalNetwork(nn.Module):
+    unshared_losses: tuple[str, ...] = ()
+    compiled_methods = ("forward", "sums")
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        in_feature: str,
+        head: nn.Module,
+        anchor_generator: nn.Module,
+        iou_thresholds: Sequence[float],
+        anchors_per_image: int,
+        positive_fraction: float,
+        pre_nms_topk: tuple[int, int],  # in testing, in training
+        post_nms_topk: tuple[int, int],
+        nms_threshold: float,
+    ) -> None:
+        super().__init__()
+        self.in_feature = in_feature
+        self.rpn_head = head
+        self.anchor_generator = anchor_generator
+        self.iou_thresholds = iou_thresholds
+        self.box_coder = BoxCoder(weights=(1.0, 1.0, 1.0, 1.0))
+        self.anchors_per_image = anchors_per_image
+        self.positive_fraction = positive_fraction
+        self.pre_nms_topk = pre_nms_topk
+        self.post_nms_topk = post_nms_topk
+        self.nms_threshold = nms_threshold
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        rpn = cfg.MODEL.RPN
+        shapes = shapes_of(rpn.IN_FEATURES, input_shape, "MODEL.RPN.IN_FEATURES")
+        if len(shapes) > 1:
+            raise UserError(f"MODEL.RPN.IN_FEATURES takes one map, not {rpn.IN_FEATURES}.")
+        if len(rpn.IOU_THRESHOLDS) != 2:
+            raise UserError("MODEL.RPN.IOU_THRESHOLDS takes two: of negatives, and of positives.")
+        return {
+            "in_feature": rpn.IN_FEATURES[0],
+            "head": build_rpn_head(cfg, shapes),
+            "anchor_generator": build_anchor_generator(cfg, shapes),
+            "iou_thresholds": rpn.IOU_THRESHOLDS,
+            "anchors_per_image": rpn.BATCH_SIZE_PER_IMAGE,
+            "positive_fraction": rpn.POSITIVE_FRACTION,
+            "pre_nms_topk": (rpn.PRE_NMS_TOPK_TEST, rpn.PRE_NMS_TOPK_TRAIN),
+            "post_nms_topk": (rpn.POST_NMS_TOPK_TEST, rpn.POST_NMS_TOPK_TRAIN),
+            "nms_threshold": rpn.NMS_THRESH,
+        }
+
+    def forward(self, features: Mapping[str, torch.Tensor]) -> AnchorOutputs:
+        maps = [features[self.in_feature]]
+        (logits,), (deltas,) = self.rpn_head(maps)
+        return AnchorOutputs(
+            anchors=self.anchor_generator(maps)[0].tensor,
+            logits=logits.permute(0, 2, 3, 1).flatten(1).float(),
+            deltas=deltas.permute(0, 2, 3, 1).reshape(len(deltas), -1, 4).float(),
+        )
+
+    @torch.no_grad()
+    def propose(
+        self, outputs: AnchorOutputs, limits: torch.Tensor, count: int | None = None
+    ) -> Proposals:
+        count = count or self.post_nms_topk[self.training]
+        best = top_indices(outputs.logits, self.pre_nms_topk[self.training])
+        logits = take(outputs.logits, best)
+        boxes = self.box_coder.decode(take(outputs.deltas, best), outputs.anchors[best])
+        boxes = clip_boxes(boxes, limits)
+        kept = batch_after_nms(boxes, logits, has_area(boxes), self.nms_threshold, count)
+        return Proposals.of(boxes, logits.sigmoid(), *kept)
+
+    def sums(
+        self, outputs: AnchorOutputs, truth: torch.Tensor, seeds: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """truth (B, G, 4) is padded with zeros; seeds is (B,)."""
+        anchors, (low, high) = outputs.anchors, self.iou_thresholds
+
+        def match(truth: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            iou = paired_iou(truth[:, :, None], anchors)  # (B, G, A)
+            is_a_boxs_best = (iou == iou.amax(dim=2, keepdim=True)) & (iou > 0)
+            return *iou.max(dim=1), is_a_boxs_best.any(dim=1)
+
+        iou, owners, is_best = in_bounded_memory(match, truth.shape[1] * len(anchors), truth)
+        drawn = sampling.draw_positives_and_negatives(
+            (iou >= high) | is_best,
+            (iou < low) & ~is_best,
+            sampling.random_keys(seeds, len(anchors)),
+            self.anchors_per_image,
+            self.positive_fraction,
+        )
+        logits, deltas = take(outputs.logits, drawn.rows), take(outputs.deltas, drawn.rows)
+        matched = take(truth, take(owners, drawn.rows))
+        return {
+            "rpn_cls": F.binary_cross_entropy_with_logits(
+                logits, drawn.is_positive.float(), drawn.mask.float(), reduction="sum"
+            ),
+            "rpn_loc": self.box_coder.loss_sum(
+                deltas, anchors[drawn.rows], matched, drawn.is_positive
+            ),
+            "anchors": logits.new_full((), self.anchors_per_image) * len(truth),
+        }
+
+    def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {f"loss_{name}": totals[name] / totals["anchors"] for name in ("rpn_cls", "rpn_loc")}

@@ -1,0 +1,1 @@
+"""The second stage: boxes, names and masks."""
