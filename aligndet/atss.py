@@ -18,7 +18,14 @@ from detectron2.structures import Instances
 from aligndet.assignment import assign, centerness, make_anchors
 from aligndet.focal import focal_loss_sum
 from aligndet.head import AtssHead, Cells, TextAlignment
-from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets, detections
+from mmcdet.modeling.detector import (
+    Finder,
+    Images,
+    OpenVocabularyDetector,
+    Targets,
+    detections,
+    text_width_of,
+)
 from mmcdet.modeling.ops.boxes import (
     BoxCoder,
     centres_of,
@@ -81,7 +88,8 @@ class TextATSS(OpenVocabularyDetector):
         self.nms_threshold = nms_threshold
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
+    def from_config(cls, cfg: CfgNode, text_width: int = 0) -> dict[str, Any]:
+        text_width = text_width or text_width_of(cfg)
         atss, backbone = cfg.MODEL.ATSS, build_backbone(cfg)
         shapes = shapes_of(atss.IN_FEATURES, backbone.output_shape(), "MODEL.ATSS.IN_FEATURES")
         named = atss.IN_FEATURES[:1] + atss.NAMING_FEATURES

@@ -42,6 +42,9 @@ INPUT:
     PAD: false  # OWLv2 pads a picture to a square; OWL-ViT stretches it
     SCALES: [1.0, 1.0]  # in training: the lowest and highest zoom, after which it is cropped
   RANDOM_FLIP: !choice [horizontal, none]
+  # Before resizing, such as [detectron2.RandomFlip, {torchvision.ColorJitter: {hue: 0.1}}].
+  AUGMENTATIONS: []  # of box images
+  CAPTION_AUGMENTATIONS: []  # of images with captions or phrases, which they could make untrue
   # A step takes portrait pictures or landscape ones, on a canvas that holds any such picture.
   # Each ratio of long to short side here divides both groups again: less padding, more canvases.
   SHAPE_GROUPS: []
@@ -73,7 +76,7 @@ MODEL:
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
   BACKBONE:
-    NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone
+    NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone, or Detectron2's
     FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
     CACHE_GB: 0.0  # disk space for a frozen timm or OWL backbone's outputs on a CPU; 0: no cache
   RESNETS:
@@ -84,6 +87,12 @@ MODEL:
     STRIDE_IN_1X1: true
     RES2_OUT_CHANNELS: 256
     STEM_OUT_CHANNELS: 64
+    # Only Detectron2's own build_resnet_backbone takes other values of these.
+    NORM: !choice [FrozenBN, GN]  # batch statistics would tie a picture's result to its batch
+    RES5_DILATION: 1
+    DEFORM_ON_PER_STAGE: [false, false, false, false]  # needs a compiled Detectron2 on a GPU
+    DEFORM_MODULATED: false
+    DEFORM_NUM_GROUPS: 1
   TIMM:
     NAME: resnet50.a1_in1k
     PRETRAINED: true
@@ -93,7 +102,9 @@ MODEL:
     CHANNELS: 128
     NUM_CONVS: 1
     EXTRA_LEVELS: 0  # fused2, fused4, ...: `fused`, averaged to coarser strides
-  FPN:  # on the backbone's OUT_FEATURES
+  FPN:
+    IN_FEATURES: []  # for our backbones, none means all of OUT_FEATURES
+    FUSE_TYPE: !choice [sum, avg]
     OUT_CHANNELS: 256
     NORM: !choice ["", GN]
   PROPOSAL_GENERATOR:
@@ -119,7 +130,7 @@ MODEL:
     IOU_THRESHOLDS: [0.3, 0.7]
     BATCH_SIZE_PER_IMAGE: 256
     POSITIVE_FRACTION: 0.5
-    PRE_NMS_TOPK_TRAIN: 12000
+    PRE_NMS_TOPK_TRAIN: 12000  # per level
     PRE_NMS_TOPK_TEST: 6000
     POST_NMS_TOPK_TRAIN: 2000
     POST_NMS_TOPK_TEST: 1000
@@ -133,10 +144,14 @@ MODEL:
     NMS_THRESH_TEST: 0.5
     MULT_PROPOSAL_SCORE: false  # score = sqrt(class probability x the proposal's objectness)
   ROI_BOX_HEAD:
-    NAME: Res5Head  # or TimmRes5Head, LightHead, FullyConnectedHead
+    NAME: Res5Head  # or TimmRes5Head, LightHead, FullyConnectedHead, or Detectron2's
     POOLER_RESOLUTION: 14
     BBOX_REG_WEIGHTS: [10.0, 10.0, 5.0, 5.0]
-    FC_DIM: 256  # LightHead and FullyConnectedHead
+    FC_DIM: 256  # of any fully connected layers
+    NUM_FC: 0  # these four are FastRCNNConvFCHead's
+    NUM_CONV: 0
+    CONV_DIM: 256
+    NORM: !choice ["", GN]
     DROPOUT: 0.0  # LightHead only
     PREDICT_IOU: false  # also learn how well each box fits, whatever its class, and score by that too
     USE_FED_LOSS: false  # for LVIS: only a sample of the classes are negatives
@@ -182,6 +197,8 @@ MODEL:
     TRAINED_WEIGHT: 0.2  # w for the classes that had boxes
     OTHER_WEIGHT: 0.65
 
+CAPTION_LOSSES: {}  # weights, by names in mmcdet.CAPTION_LOSS_REGISTRY
+
 SOLVER:
   SOURCES: [boxes]  # the kinds of data to train on: boxes, grounding, captions
   # together: every step holds a batch of each source, and their losses are averaged.
@@ -205,6 +222,10 @@ SOLVER:
   GAMMA: 0.1
   WARMUP_ITERS: 1000
   WARMUP_FACTOR: 0.001
+  WARMUP_METHOD: !choice [linear, constant]
+  EMA_DECAY: 0.0  # such as 0.999: checkpoints and scores are then of the weights' moving average
+  HOOKS: []  # names in mmcdet.HOOK_REGISTRY
+  WRITERS: []  # mlflow, wandb; metrics.json and TensorBoard are always written
   CLIP_GRADIENTS:
     ENABLED: false
     CLIP_TYPE: !choice [value, full_model]  # each value, or the norm of all gradients together
@@ -223,6 +244,8 @@ TEST:
   # Score MODEL.WEIGHTS too. model_final.pth is then the best of it and the stages, by the first test
   # set's AP, and not the last stage.
   KEEP_BEST: false
+  EVAL_PERIOD: 0  # if not 0: also score every so many steps, and keep model_best.pth
+  EVALUATORS: []  # names in mmcdet.EVALUATOR_REGISTRY
   # Of prediction, evaluation and a cached backbone. auto: 16 bits on a GPU, and on a CPU that has
   # bfloat16 natively.
   DTYPE: !choice [auto, float32, bfloat16, float16]

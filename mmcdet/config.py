@@ -7,6 +7,7 @@ Detectron2 `CfgNode`. Only keys that the project honours exist, so a typo cannot
 import ast
 import copy
 import difflib
+import fnmatch
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,14 +16,21 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 
 from mmcdet.utils.errors import UserError
 
 Settings = dict[str, Any]
 
 # By the ends of their keys. Any other number must not be negative.
-COUNTS_FROM_ONE = ("_PERIOD", "_PER_BATCH", "_MULTIPLE_TRAIN", "_MULTIPLE_TEST", "_PER_IMAGE")
+COUNTS_FROM_ONE = (
+    "LOG_PERIOD",
+    "CHECKPOINT_PERIOD",
+    "_PER_BATCH",
+    "_MULTIPLE_TRAIN",
+    "_MULTIPLE_TEST",
+    "_PER_IMAGE",
+)
 SIGNED = ("SEED", ".BIAS")
 MOST_DETECTIONS = 50_000  # a picture, that data or a checkpoint can raise the caps to
 
@@ -135,7 +143,7 @@ def config_from_settings(settings: Settings, origin: str = "the config") -> CfgN
         key: value.options[0] if isinstance(value, _Choice) else value
         for key, value in _defaults().items()
     }
-    tree: dict[str, Any] = {"STAGE": {}}
+    tree: dict[str, Any] = {"STAGE": {}, "CAPTION_LOSSES": {}}
     for key, value in (defaults | _checked(settings, origin)).items():
         *parents, leaf = key.split(".")
         node = functools.reduce(lambda node, name: node.setdefault(name, {}), parents, tree)
@@ -197,8 +205,13 @@ def _checked(settings: Settings, origin: str) -> Settings:
 
 
 def _checked_value(key: str, value: Any, origin: str) -> Any:
-    default = _defaults().get(_plain_key(key))
+    is_weight = _plain_key(key).rpartition(".")[0] == "CAPTION_LOSSES"
+    default = 0.0 if is_weight else _defaults().get(_plain_key(key))
     if default is None:
+        if advice := _instead_of(_plain_key(key)):
+            raise UserError(
+                f"{key} in {origin} is Detectron2's, and is not honoured here. {advice}"
+            )
         close = difflib.get_close_matches(_plain_key(key).upper(), _defaults(), n=1)
         hint = f"Did you mean {close[0]}?" if close else "See docs/configs.md."
         raise UserError(f"Unknown config key {key} in {origin}. {hint}")
@@ -219,6 +232,14 @@ def _checked_value(key: str, value: Any, origin: str) -> Any:
     if type(value) in (int, float) and not value >= least and not key.endswith(SIGNED):
         raise UserError(f"{key} in {origin} is {value}, but must be at least {least}.")
     return value
+
+
+def _instead_of(key: str) -> str | None:
+    """For a key of Detectron2's."""
+    if key not in flatten(get_cfg()):
+        return None
+    advice = yaml.safe_load((shipped_configs() / "detectron2_keys.yaml").read_bytes())
+    return next(text for pattern, text in advice.items() if fnmatch.fnmatchcase(key, pattern))
 
 
 def _parse_literal(text: str) -> Any:

@@ -220,7 +220,17 @@ TINY_MODELS = {
         "MODEL.ROI_MASK_HEAD.CONV_DIM": 4,
     },
 }
-OWL = "finetune/owl.yaml"
+OWL, FPN = "finetune/owl.yaml", "mmcdet/ovcoco_r50_fpn.yaml"
+TINY_FPN = TINY_MODELS["mmcdet/ovcoco_r50_c4.yaml"] | {
+    "MODEL.RESNETS.DEPTH": 50,
+    "MODEL.RESNETS.NORM": "GN",
+    "MODEL.RESNETS.STEM_OUT_CHANNELS": 32,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 32,
+    "MODEL.RESNETS.RES2_OUT_CHANNELS": 32,
+    "MODEL.FPN.OUT_CHANNELS": 16,
+    "MODEL.ANCHOR_GENERATOR.SIZES": [[8], [16], [32], [64], [128]],
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+}
 EVERY_DETECTOR = [*TINY_MODELS, OWL]
 
 
@@ -237,7 +247,7 @@ def tiny_config_file(tiny_settings, tiny_clip, tiny_owls, tmp_path_factory):
             own |= {"MODEL.WEIGHTS": str(tiny_owls["owlvit"]), "STAGES": ["blocks"]}
             own |= {"MODEL.OWL.TUNED_BLOCKS": 1, "SOLVER.SOURCES": ["boxes", "captions"]}
         else:
-            own = tiny_settings | clip | TINY_MODELS[name]
+            own = tiny_settings | clip | (TINY_FPN if name == FPN else TINY_MODELS[name])
         overrides = own | changes
         cfg = load_recipe(name, [item for pair in overrides.items() for item in pair])
         path = tmp_path_factory.mktemp("config") / "tiny.yaml"

@@ -21,7 +21,11 @@ from mmcdet.config import (
 from mmcdet.utils.errors import UserError
 
 # Never read from a checkpoint.
-OF_ITS_MACHINE = ("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE")
+OF_ITS_MACHINE = (
+    *("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE"),
+    *("INPUT.AUGMENTATIONS", "INPUT.CAPTION_AUGMENTATIONS", "SOLVER.HOOKS", "SOLVER.WRITERS"),
+    *("TEST.EVALUATORS", "TEST.EVAL_PERIOD", "TEST.KEEP_BEST"),
+)
 # A checkpoint that lacks one of these keys was made with this value, and keeps its results.
 WHERE_UNNAMED = {"TEST.DTYPE": "float32", "MMCDET.TEACHER.ATTENTION": "heads"}
 # Sizes that no weights vouch for. The first pattern that fits a key holds.
@@ -37,6 +41,7 @@ LIMITS = {
     "TEST.IMS_PER_BATCH": 256,
     "*.POOLER_RESOLUTION": 64,
     "*.NUM_CONV*": 64,
+    "*.NUM_FC": 64,
     "*.EXTRA_LEVELS": 8,
     "*.CACHE_GB": 1000,
     "*.NUM_REGIONS": 10_000,

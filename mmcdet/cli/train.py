@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, class_list, run_on_all_ranks
-from mmcdet.utils.errors import UserError
 from mmcdet.utils.hub import DEFAULT_WEIGHTS
 
 if TYPE_CHECKING:
@@ -54,22 +53,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def config_of(args: argparse.Namespace) -> "CfgNode":
-    from mmcdet.workflows.own_data import OwnFiles, load_recipe, own_data_config
+    from mmcdet.workflows.own_data import OwnFiles, training_config
 
     overrides = ["OUTPUT_DIR", args.output] * bool(args.output) + args.overrides
-    options = [field.name for field in dataclasses.fields(OwnFiles)]
-    given = {name: getattr(args, name) for name in options if getattr(args, name, None)}
-    if args.config_file and given.keys() <= {"weights"}:
-        weights = ["MODEL.WEIGHTS", args.weights] if given else []
-        return load_recipe(args.config_file, weights + overrides)
-    if not {"boxes", "captions"} & given.keys():
-        raise UserError(
-            "Give --boxes or --captions with --images, or a --config-file without other data."
-        )
-    for option, needed in (("val_images", "val_boxes"), ("caption_images", "captions")):
-        if option in given and needed not in given:
-            raise UserError(f"--{option} needs --{needed}.".replace("_", "-"))
-    return own_data_config(OwnFiles(**given), args.config_file, overrides)
+    files = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(OwnFiles)}
+    return training_config(OwnFiles(**files), args.config_file, overrides)
 
 
 def _train(args: argparse.Namespace) -> None:

@@ -14,6 +14,7 @@ from mmcdet.data.files.listing import warn_once
 from mmcdet.data.formats import goldg
 from mmcdet.data.formats.box_files import is_openimages as is_openimages
 from mmcdet.data.formats.box_files import open_boxes
+from mmcdet.data.formats.registered import registered_records
 from mmcdet.data.records import Dataset, Record, RecordFile
 from mmcdet.data.subsets import balanced_subset, hold_out
 from mmcdet.text.concepts import ConceptVocabulary, Mention
@@ -112,6 +113,8 @@ def _warn(path: Path, notes: Iterable[str]) -> None:
 
 
 def load_grounding(spec: DataSpec) -> Dataset:
+    if spec.registered:
+        raise UserError(f"{spec.name}: DATASETS.GROUNDING takes files in GoldG's format only.")
     path = _annotation_file(spec, "boxes")
     key = ["grounding", file_digest(path), PARSER_VERSION, spec.novel]
     records = RecordFile.cached(key, lambda: goldg.read_grounding(path, spec.novel))
@@ -156,6 +159,8 @@ def load_caption_boxes(spec: DataSpec) -> Dataset | None:
 
 
 def _annotation_file(spec: DataSpec, kind: str) -> Path:
+    if spec.registered and kind in registered_records(spec.registered).header["kinds"]:
+        return Path(spec.registered)
     if not getattr(spec, kind):
         raise UserError(f"The data set {spec.name} has no {kind}. Name one that has.")
     check_present([dataclasses.replace(spec, images="")])  # scoring predictions needs no pictures

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from mmcdet.data.augmentations import Augmentations
 from mmcdet.data.files.images import UnreadableImage, padded_size, read_image
 from mmcdet.data.geometry import ResizeCrop, ShortSide, View
 from mmcdet.data.records import Annotation, Dataset, Record
@@ -53,6 +54,7 @@ class SampleMaker:
     channel_order: str
     pad_multiple: int
     flip: bool = False
+    augmentations: Augmentations | None = None
 
     def __call__(
         self, dataset: Dataset, record: Record, seed: int = 0, step: StepShapes | None = None
@@ -70,6 +72,9 @@ class SampleMaker:
         step: StepShapes | None = None,
     ) -> Sample:
         rng, record = random.Random(seed), record or Record(id=0, file="")
+        objects = record.get("objects", [])
+        if self.augmentations:
+            picture, objects = self.augmentations(picture, objects, seed)
         view = self.resize(picture.size, rng, step or StepShapes(seed))
         text = SampleText(seed, caption=record.get("captions", [""])[0])
         if "mentions" in record:
@@ -77,7 +82,6 @@ class SampleMaker:
         if self.flip and rng.random() < 0.5 and not _SIDES.search(text.caption):
             view = dataclasses.replace(view, flipped=True)
 
-        objects = record.get("objects", [])
         corners = np.reshape([box["bbox"] for box in objects], (-1, 2, 2)).cumsum(axis=1)
         corners = np.sort(view.points(corners).reshape(-1, 2, 2), axis=1).clip(0, view.size)
         boxes = torch.tensor(corners, dtype=torch.float32).flatten(1)

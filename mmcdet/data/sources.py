@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from detectron2.config import CfgNode
 
+from mmcdet.data.augmentations import Augmentations
 from mmcdet.data.builtin.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import (
     load_captions,
@@ -155,12 +156,15 @@ def make_source(cfg: CfgNode, name: str, datasets: Sequence[Dataset]) -> Source:
     if not all(type(limit) in (int, float) and limit > 1 for limit in sizes.SHAPE_GROUPS):
         raise UserError(f"INPUT.SHAPE_GROUPS takes ratios above 1, not {sizes.SHAPE_GROUPS}.")
     flip = sizes.RANDOM_FLIP == "horizontal"
-    maker = SampleMaker(_training_resize(sizes, name), sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip)
+    key = "AUGMENTATIONS" if name == "boxes" else "CAPTION_AUGMENTATIONS"
+    more = Augmentations.of(f"INPUT.{key}", sizes[key]) if sizes[key] else None
+    resize = _training_resize(sizes, name)
+    maker = SampleMaker(resize, sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip, more)
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
     if name == "boxes" and threshold:
         repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)
-    has_one_canvas = sizes.RESIZE_CROP.ENABLED or sizes.SQUARE.SIDE
-    shapes = None if has_one_canvas else ShapeGroups.of(datasets, sizes.SHAPE_GROUPS)
+    keeps_shapes = isinstance(resize, ShortSide) and not (more and more.changes_shapes)
+    shapes = ShapeGroups.of(datasets, sizes.SHAPE_GROUPS) if keeps_shapes else None
     return Source(name, datasets, maker, batch, micro_batch, repeats, shapes)
 
 

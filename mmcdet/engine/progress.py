@@ -10,15 +10,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from mmcdet.engine.trackers import Trackers
 from mmcdet.utils.files import append_whole, replacing
 from mmcdet.utils.output_folder import OutputFolder
 
 logger = logging.getLogger(__name__)
+
+SCORED = "eval_time"  # a key of each row that has scores
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -31,17 +35,18 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 class Progress:
     """Iterations count through the whole run: this stage's step 0 is `offset`."""
 
-    def __init__(
-        self, folder: Path, title: str, offset: int, step: int, num_steps: int, period: int
-    ) -> None:
+    def __init__(self, cfg: CfgNode, title: str, offset: int, step: int, num_steps: int) -> None:
+        folder = Path(cfg.OUTPUT_DIR)
         self.title = title
         self.offset = offset
         self.num_steps = num_steps
-        self.period = period
+        self.period = cfg.SOLVER.LOG_PERIOD
+        self._trackers = Trackers(cfg)
         # Steps after the last checkpoint are taken again, and must not be listed twice.
         rows = [row for row in read_metrics(folder) if row["iteration"] < offset + step]
         with replacing(folder / "metrics.json") as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.is_scored = any(SCORED in row for row in rows if row["iteration"] == offset + step - 1)
         self.storage = EventStorage(offset + step)
         # The stock writers leave half a record on a full disk, and TensorBoard's fails in a thread.
         events = f"events.out.tfevents.{time.time_ns()}.mmcdet"
@@ -56,6 +61,9 @@ class Progress:
     def record(self, steps_done: int, scalars: Mapping[str, float]) -> None:
         self.storage.iter = self.offset + steps_done - 1
         self.storage.put_scalars(**scalars)
+
+    def report(self, steps_done: int) -> None:
+        """Writes what has been recorded, if that is due."""
         if steps_done % self.period and steps_done < self.num_steps:
             return
         self._write()
@@ -80,17 +88,29 @@ class Progress:
             if iteration > self._written:
                 rows[iteration][name] = value
         for iteration, row in sorted(rows.items()):
-            line = json.dumps(row | {"iteration": iteration}, sort_keys=True)
-            append_whole(self._metrics, f"{line}\n".encode())
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
-            self._add_event(step=iteration, summary=Summary(value=values))
+            self._write_row(iteration, row)
             self._written = iteration
+
+    def write_scores(self, steps_done: int, scores: Mapping[str, float], seconds: float) -> None:
+        self._write()  # first, so that the rows stay in order
+        self._write_row(self.offset + steps_done - 1, {**scores, SCORED: seconds})
+
+    def _write_row(self, iteration: int, row: dict[str, float]) -> None:
+        line = json.dumps(row | {"iteration": iteration}, sort_keys=True)
+        append_whole(self._metrics, f"{line}\n".encode())
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+        self._add_event(step=iteration, summary=Summary(value=values))
+        self._trackers.log(iteration, row)
 
     def _add_event(self, **fields: Any) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
         append_whole(self._events, record.getvalue())
 
-    def close(self) -> None:
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._trackers.close(has_failed=error_type is not None)
         self._metrics.close()
         self._events.close()

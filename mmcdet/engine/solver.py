@@ -1,10 +1,11 @@
 """From gradients to new weights: the optimiser, its schedule, clipping and mixed precision."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
+from detectron2.solver import build_lr_scheduler
 from torch import nn
 
 from mmcdet.engine.gradients import Gradients
@@ -16,26 +17,29 @@ from mmcdet.utils.errors import UserError
 NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d)
 
 
-def rate_factor(solver: CfgNode, step: int, num_steps: int) -> float:
-    """Detectron2's schedules, as a function of the step alone."""
-
-    def decayed(step: int) -> float:
-        if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
-            return 0.5 * (1 + math.cos(math.pi * step / num_steps))
-        return solver.GAMMA ** sum(step >= milestone for milestone in solver.STEPS)
-
-    warmup = solver.WARMUP_ITERS
-    if step >= warmup:
-        return decayed(step)
+def rate_schedule(solver: CfgNode, num_steps: int) -> Callable[[int], float]:
+    """Detectron2's scheduler, as the factor of each step's rate, with no state to save."""
+    stock = get_cfg()
+    for key in ("LR_SCHEDULER_NAME", "GAMMA", "WARMUP_FACTOR", "WARMUP_ITERS", "WARMUP_METHOD"):
+        stock.SOLVER[key] = solver[key]
+    stock.SOLVER.MAX_ITER = max(num_steps, solver.WARMUP_ITERS + 1)
+    stock.SOLVER.STEPS = sorted({step for step in solver.STEPS if 0 < step < num_steps})
     # Detectron2 squeezes the warm-up into a shorter run, which makes a few trial steps diverge.
-    peak = decayed(warmup) if warmup < num_steps else 1.0
-    return solver.WARMUP_FACTOR + (peak - solver.WARMUP_FACTOR) * step / warmup
+    if num_steps <= solver.WARMUP_ITERS:
+        stock.SOLVER.LR_SCHEDULER_NAME, stock.SOLVER.STEPS = "WarmupMultiStepLR", []
+    scheduler = build_lr_scheduler(stock, torch.optim.SGD([torch.zeros(())], lr=1.0))
+
+    def factor(step: int) -> float:
+        scheduler.last_epoch = step
+        return scheduler.get_lr()[0]
+
+    return factor
 
 
 class Solver:
     def __init__(self, settings: CfgNode, method: Method, num_steps: int) -> None:
         self.settings = settings
-        self.num_steps = num_steps
+        self.factor = rate_schedule(settings, num_steps)
         device = method.detector.device
         groups = _parameter_groups(settings, method)
         self.optimizer: torch.optim.Optimizer = (
@@ -60,7 +64,7 @@ class Solver:
         self.precision = Precision(lambda: devices.autocast(device, dtype), self.scaler.scale)
 
     def rate(self, step: int) -> float:
-        return self.settings.BASE_LR * rate_factor(self.settings, step, self.num_steps)
+        return self.settings.BASE_LR * self.factor(step)
 
     def finish_gradients(self, loss: torch.Tensor) -> torch.Tensor:
         """Sum them over the ranks, undo the loss scale, and clip. Gives their norm before that.
@@ -81,7 +85,7 @@ class Solver:
         return norm
 
     def update(self, step: int) -> None:
-        factor = rate_factor(self.settings, step, self.num_steps)
+        factor = self.factor(step)
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         self.optimizer.step()  # a fused one does nothing where `found_inf` is set

@@ -1,15 +1,14 @@
 """Running a config's stages in order, from wherever its folder says that they stand."""
 
-import contextlib
+import functools
 import itertools
 import logging
-import signal
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from detectron2.engine import HookBase
 
 from mmcdet.checkpoints.checkpoint import Checkpoint, write_checkpoint
 from mmcdet.config import stage_config
@@ -18,9 +17,8 @@ from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.files.listing import some_of
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
-from mmcdet.engine.feed import STOP_SIGNALS
-from mmcdet.engine.progress import Progress
-from mmcdet.engine.scalars import Scalars
+from mmcdet.engine.loop import train_stage
+from mmcdet.engine.trackers import check_trackers
 from mmcdet.engine.trainer import Trainer, edited_datasets, plan_steps
 from mmcdet.methods.base import method_class
 from mmcdet.utils import distributed
@@ -64,6 +62,7 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
             data = load_training_data(config)
             tests = [load_test_boxes(resolve_spec(entry)) for entry in config.DATASETS.TEST]
         method_class(config, data.concepts)
+        check_trackers(config)
         for test in tests:
             if leaked := leaked_classes(data.boxed_names, test):
                 raise UserError(
@@ -89,7 +88,11 @@ def has_steps_left(stages: list[Stage]) -> bool:
     return distributed.gather(not stages[-1].is_finished())[0]
 
 
-def run_stages(stages: list[Stage]) -> Iterator[Stage]:
+def run_stages(
+    stages: list[Stage],
+    hooks: Sequence[HookBase],
+    validate: Callable[[Stage, int], dict[str, float]],
+) -> Iterator[Stage]:
     """Yields each stage once its last.pth is complete, and ends by writing model_final.pth."""
     for index, stage in enumerate(stages):
         # Rank 0 decides: it may be writing by the time that a slower rank looks.
@@ -105,7 +108,13 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
                 logger.info("Resuming %s after step %d.", stage.name, trainer.step)
             else:
                 trainer.begin()
-            _train(trainer, stage, f"{stage.name} ({index + 1}/{len(stages)})")
+            if distributed.is_main():  # these scores are of weights that now change
+                (stage.folder / "results.json").unlink(missing_ok=True)
+            title, score = (
+                f"{stage.name} ({index + 1}/{len(stages)})",
+                functools.partial(validate, stage),
+            )
+            train_stage(trainer, stage.checkpoint, stage.offset, title, hooks, score)
             if words := set(trainer.method.taught_vectors() or ()) - {*stage.data.class_names}:
                 logger.info("The captions taught %d words: %s", len(words), some_of(sorted(words)))
             del trainer, checkpoint  # evaluation needs the memory
@@ -125,81 +134,3 @@ def run_stages(stages: list[Stage]) -> Iterator[Stage]:
 def write_final_model(path: Path, source: str | Path, threshold: float | None = None) -> None:
     student = Checkpoint.read(source).student
     write_checkpoint(path, student | {"threshold": threshold or student.get("threshold")})
-
-
-def _train(trainer: Trainer, stage: Stage, title: str) -> None:
-    solver = stage.cfg.SOLVER
-    with contextlib.ExitStack() as stack:
-        progress = None
-        if distributed.is_main():
-            (stage.folder / "results.json").unlink(missing_ok=True)  # of weights that now change
-            progress = Progress(
-                stage.folder.parent,
-                title,
-                stage.offset,
-                trainer.step,
-                stage.num_steps,
-                solver.LOG_PERIOD,
-            )
-            stack.callback(progress.close)
-        caught = stack.enter_context(_catching_stop_signals())
-        unread: list[tuple[int, Scalars]] = []
-
-        def log() -> None:
-            """Raises if a step was not finite, so that it is never saved."""
-            for number, scalars in unread:
-                values = scalars.read()
-                if progress:
-                    progress.record(number, values)
-            unread.clear()
-
-        asked_at = ended_at = time.perf_counter()
-        for step in stack.enter_context(contextlib.closing(trainer.remaining_steps(caught))):
-            # Several ranks must stop at one step, so they go by what they have told each other.
-            if step.stop_signal if distributed.world_size() > 1 else caught():
-                break
-            data_time = time.perf_counter() - asked_at
-            scalars = trainer.take_step(step)
-            unread.append((trainer.step, scalars))
-            now = time.perf_counter()
-            scalars.on_host |= {"data_time": data_time, "time": now - ended_at}
-            ended_at = now
-            is_saved = trainer.step % solver.CHECKPOINT_PERIOD == 0
-            if is_saved or trainer.step % solver.LOG_PERIOD == 0:
-                log()
-            if is_saved and trainer.step < stage.num_steps:
-                trainer.save(stage.checkpoint)
-            asked_at = time.perf_counter()
-        log()
-        trainer.save(stage.checkpoint)
-        stop_signal = max(distributed.gather(caught()))  # the others wait here for the save
-    if stop_signal:
-        _stop(stop_signal, trainer.step)
-    for source, messages in trainer.unreadable.items():
-        if messages:
-            logger.warning("%d unreadable images with %s were replaced.", len(messages), source)
-
-
-def _stop(stop_signal: int, step: int) -> None:
-    if stop_signal == signal.SIGTERM:
-        raise UserError(f"Terminated, and saved after step {step}. Use --resume.")
-    logger.warning("Interrupted, and saved after step %d. Use --resume.", step)
-    raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _catching_stop_signals() -> Iterator[Callable[[], int]]:
-    """Gives the highest signal so far, or 0. A second Ctrl-C stops at once, without saving."""
-    caught = [0]
-
-    def catch(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in caught:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    before = {number: signal.signal(number, catch) for number in STOP_SIGNALS}
-    try:
-        yield lambda: max(caught)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -20,6 +20,7 @@ from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.sources import TrainingData, testing_sample_maker
 from mmcdet.data.steps import MAX_REPLACEMENT_TRIES, Share, Steps
 from mmcdet.data.subsets import balanced_subset
+from mmcdet.engine.average import WeightAverage
 from mmcdet.engine.feed import Step, feed
 from mmcdet.engine.names import NameEmbedder
 from mmcdet.engine.scalars import Scalars
@@ -76,7 +77,8 @@ class Trainer:
         self.new_extras: list[str] = []
         if start:
             self._restore_extras(start)
-        self._copy_from_main()
+        self._start_from_main()
+        self.hook_states: dict[str, Any] = {}
         self.saw = _what_is_seen(cfg, data, start.content["saw"] if start else {})
         # The model that still answers for the classes that this run does not teach.
         self.earlier = start.content.get("earlier") if start and not address else None
@@ -128,10 +130,14 @@ class Trainer:
     def begin(self) -> None:
         """For a stage that has no checkpoint yet."""
         self.method.begin(self._box_pictures)
-        self._copy_from_main()
+        self._start_from_main()
 
-    def _copy_from_main(self) -> None:
-        distributed.copy_from_main(w for w in self.method.parameters() if w.requires_grad)
+    def _start_from_main(self) -> None:
+        weights = [weight for weight in self.method.parameters() if weight.requires_grad]
+        distributed.copy_from_main(weights)
+        if (decay := self.cfg.SOLVER.EMA_DECAY) >= 1:
+            raise UserError(f"SOLVER.EMA_DECAY must be under 1, such as 0.999, not {decay}.")
+        self.average = WeightAverage(weights, decay)
 
     def _box_pictures(self, count: int) -> Iterator[Canvas]:
         """As they would be tested. An unreadable one is left for a step to name."""
@@ -150,6 +156,8 @@ class Trainer:
         self.new_extras = state.get("new_extras", [])
         self.method.start_without(self.new_extras)
         self.solver.load_state_dict(state["solver"])
+        self.average.set_weights(state.get("unaveraged", []))
+        self.hook_states = state.get("hooks", {})
         self.unreadable |= {
             source: set(messages) for source, messages in state["unreadable"].items()
         }
@@ -173,6 +181,7 @@ class Trainer:
         scalars.on_host["lr"] = self.solver.rate(self.step)
         self.solver.update(self.step)
         self.step += 1
+        self.average.update(self.step)
         return scalars
 
     def compute_gradients(self, step: Step) -> Scalars:
@@ -222,8 +231,11 @@ class Trainer:
             )
 
     def save(self, path: Path) -> None:
-        if not distributed.is_main():
-            return
+        if distributed.is_main():
+            with self.average.in_place() as unaveraged:
+                self._write(path, unaveraged)
+
+    def _write(self, path: Path, unaveraged: list[torch.Tensor]) -> None:
         extras = self.method.extras.items()
         training: dict[str, Any] = {
             "step": self.step,
@@ -233,6 +245,8 @@ class Trainer:
             "solver": self.solver.state_dict(),
             "extras": self.idle_extras | {name: extra.state_dict() for name, extra in extras},
             "new_extras": self.new_extras,
+            "unaveraged": unaveraged,
+            "hooks": self.hook_states,
             "concepts": self.method.concepts.as_dict(),
         }
         method = self.method

@@ -15,6 +15,7 @@ from mmcdet.data.datasets import load_captions, load_test_boxes
 from mmcdet.data.records import Dataset
 from mmcdet.data.sources import leaked_classes
 from mmcdet.evaluation.detections import Detections, read_predictions, write_predictions
+from mmcdet.evaluation.evaluators import run_evaluators
 from mmcdet.evaluation.file_names import prediction_files
 from mmcdet.evaluation.inference import detect_all
 from mmcdet.evaluation.protocols import Protocol, choose_protocol
@@ -44,7 +45,9 @@ class Evaluation:
     galleries: list[Gallery] = field(default_factory=list)
 
 
-def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path) -> Evaluation:
+def evaluate_model(
+    model: TrainedModel, specs: Sequence[DataSpec], folder: Path, evaluators: Sequence[Any] = ()
+) -> Evaluation:
     """A data set with captions tests the teacher, if there is one. Any other tests detection."""
     check_present(specs)
     if len({spec.name for spec in specs}) < len(specs):
@@ -73,6 +76,7 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
             evaluation.galleries += detection_galleries(
                 dataset, detections, protocol, result, own_threshold
             )
+        _add_evaluators(evaluation, model.cfg, evaluators, dataset, detections)
     for spec in specs:
         if spec.captions and model.method:
             if result := model.method.score_captions(model.cfg, spec):
@@ -88,13 +92,16 @@ def evaluate_model(model: TrainedModel, specs: Sequence[DataSpec], folder: Path)
 
 
 @without_garbage_collection()
-def evaluate_predictions(cfg: CfgNode, path: Path, spec: DataSpec, folder: Path) -> Evaluation:
+def evaluate_predictions(
+    cfg: CfgNode, path: Path, spec: DataSpec, folder: Path, evaluators: Sequence[Any] = ()
+) -> Evaluation:
     (dataset, detections), evaluation = read_predictions(path, spec), Evaluation()
     protocol = choose_protocol(cfg, spec, dataset)
     detections = protocol.cap(detections)
     _add_scores(evaluation, dataset, detections, protocol, {"predictions": str(path)})
     result = evaluation.results[dataset.name]
     evaluation.galleries += detection_galleries(dataset, detections, protocol, result, None)
+    _add_evaluators(evaluation, cfg, evaluators, dataset, detections)
     write_json(folder / "results.json", evaluation.results, indent=1)
     return evaluation
 
@@ -149,6 +156,13 @@ def _add_scores(
     for kind, suffix in (("bbox", ""), ("segm", " (masks)")):
         if kind in result:
             _log(dataset.name + suffix, {key: result[kind].get(key) for key in HEADLINE})
+
+
+def _add_evaluators(
+    evaluation: Evaluation, cfg: CfgNode, given: Sequence[Any], dataset: Dataset, found: Detections
+) -> None:
+    if (results := run_evaluators(cfg, given, dataset, found)) and distributed.is_main():
+        evaluation.results[dataset.name]["evaluators"] = results
 
 
 def _log(name: str, scores: dict[str, float | None]) -> None:

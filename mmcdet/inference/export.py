@@ -20,6 +20,7 @@ from mmcdet.inference.detector import Classes, Detector, Question
 from mmcdet.inference.traced_resizing import resized, squared
 from mmcdet.modeling.detector import Finder, Images, sharing_trunks
 from mmcdet.modeling.ops.boxes import clip_boxes
+from mmcdet.modeling.ops.pyramid_pooler import PyramidPooler
 from mmcdet.modeling.ops.selection import top_indices
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import replacing
@@ -98,10 +99,12 @@ def export_onnx(
     import onnx
 
     names, questions = detector.questions(classes, threshold)
-    if any(
-        question.model.cfg.MODEL.ROI_BOX_HEAD.NAME == "FullyConnectedHead" for question in questions
-    ):
-        raise UserError("CenterNet2's cascade cannot be exported. The other detectors can.")
+    parts = (part for question in questions for part in question.model.detector.modules())
+    if any(isinstance(getattr(part, "pooler", None), PyramidPooler) for part in parts):
+        raise UserError(
+            "Box heads on a pyramid, as in CenterNet2's cascade, cannot be exported. The other "
+            "detectors can."
+        )
     graph = _Graph(questions, detector.model.detections_per_image).eval()
     traced, other = (
         np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)

@@ -18,6 +18,7 @@ from torch import nn
 from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample, SampleText
+from mmcdet.losses.registry import CAPTION_LOSS_REGISTRY
 from mmcdet.modeling.detector import OpenVocabularyDetector
 from mmcdet.modeling.illustration import Illustration
 from mmcdet.modeling.registries import registered
@@ -85,6 +86,7 @@ class Method(nn.Module):
     """
 
     illustration_legend = ""  # tells the report's reader how to read `illustrate`'s pictures
+    takes_caption_losses = False  # whether it adds those of CAPTION_LOSSES
     needs_concepts = False  # whether captions are of no use without a concept vocabulary
 
     def __init__(
@@ -133,7 +135,15 @@ def method_class(cfg: CfgNode, concepts: ConceptVocabulary) -> Any:
             f"No noun occurs {cfg.CONCEPTS.MIN_COUNT} times in the captions. "
             "Add English captions, or lower CONCEPTS.MIN_COUNT."
         )
+    for name in added_caption_losses(cfg):
+        if not chosen.takes_caption_losses:
+            raise UserError(f"{cfg.MODEL.METHOD} cannot add {name}. Set MODEL.METHOD MMCDet.")
     return chosen
+
+
+def added_caption_losses(cfg: CfgNode) -> dict[str, Callable[..., torch.Tensor]]:
+    names = [name for name, weight in cfg.CAPTION_LOSSES.items() if weight]
+    return {name: registered(CAPTION_LOSS_REGISTRY, "CAPTION_LOSSES", name) for name in names}
 
 
 def build_method(

@@ -24,8 +24,18 @@ from mmcdet.modeling.ops.layers import guard_convolutions
 from mmcdet.modeling.ops.outlines import Outlines
 from mmcdet.modeling.regions import Regions
 from mmcdet.modeling.registries import registered
+from mmcdet.text.encoders import build_text_encoder
+from mmcdet.text.name_vectors import NameVectors
 from mmcdet.utils import devices
 from mmcdet.utils.errors import UserError
+
+CLOSED_VOCABULARY = (
+    "GeneralizedRCNN",
+    "RetinaNet",
+    "ProposalNetwork",
+    "PanopticFPN",
+    "SemanticSegmentor",
+)
 
 
 class Finder(ABC):
@@ -165,6 +175,11 @@ class OpenVocabularyDetector(nn.Module, ABC):
         """The classes with boxes, which are also the vocabulary until another is set."""
         self.set_vocabulary(names, embed(names))
 
+    def set_classes(self, cfg: CfgNode, names: Sequence[str]) -> None:
+        """For a model from Detectron2's `build_model`, which has no vocabulary yet."""
+        guard_convolutions(self)
+        self.set_training_vocabulary(names, NameVectors.of(build_text_encoder(cfg, self.device)))
+
     def features(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         return self.backbone(pixels)
 
@@ -221,6 +236,8 @@ class OpenVocabularyDetector(nn.Module, ABC):
 
     def forward(self, batched_inputs: Sequence[Mapping[str, Any]]) -> Any:
         """Detectron2's convention: detections in eval mode, and a dict of losses in training."""
+        if not len(self.class_vectors):
+            raise UserError("This model has no classes yet. Call model.set_classes(cfg, names).")
         if not self.training:
             return self.inference(batched_inputs)
         samples = [_as_sample(entry, training=True) for entry in batched_inputs]
@@ -257,8 +274,18 @@ def _as_sample(entry: Mapping[str, Any], training: bool) -> Sample:
     return sample
 
 
+def text_width_of(cfg: CfgNode) -> int:
+    """For `from_config`, when Detectron2's `build_model` calls it with the config alone."""
+    return build_text_encoder(cfg, torch.device(cfg.MODEL.DEVICE)).width
+
+
 def build_detector(cfg: CfgNode, text_width: int) -> OpenVocabularyDetector:
     """On the CPU, with no vocabulary yet."""
+    if cfg.MODEL.META_ARCHITECTURE in CLOSED_VOCABULARY:
+        raise UserError(
+            f"{cfg.MODEL.META_ARCHITECTURE} has a fixed set of classes. "
+            "Set MODEL.META_ARCHITECTURE TextRCNN, which takes Detectron2's backbones and heads."
+        )
     build = registered(META_ARCH_REGISTRY, "MODEL.META_ARCHITECTURE", cfg.MODEL.META_ARCHITECTURE)
     detector = build(cfg, text_width).to(memory_format=torch.channels_last)
     guard_convolutions(detector)

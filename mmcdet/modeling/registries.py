@@ -12,13 +12,21 @@ from mmcdet.utils.errors import UserError
 
 def registered(registry: Registry, key: str, name: str) -> Any:
     if name not in registry:
-        raise UserError(f"{key} is {name!r}. Use one of: {', '.join(n for n, _ in registry)}.")
+        known = ", ".join(own for own, _ in registry)
+        advice = f"Use one of: {known}." if known else "Install or import what registers it."
+        raise UserError(f"{key} is {name!r}. {advice}")
     return registry.get(name)
 
 
 def build_backbone(cfg: CfgNode) -> Backbone:
     build = registered(BACKBONE_REGISTRY, "MODEL.BACKBONE.NAME", cfg.MODEL.BACKBONE.NAME)
-    return build(cfg, ShapeSpec(channels=3))
+    try:
+        return build(cfg, ShapeSpec(channels=3))
+    except (AssertionError, LookupError) as error:  # how Detectron2's own refuse their settings
+        raise UserError(
+            f"{cfg.MODEL.BACKBONE.NAME} cannot be built: {error!r}. Check MODEL.RESNETS, and that "
+            "MODEL.FPN.IN_FEATURES lists some of its OUT_FEATURES."
+        ) from error
 
 
 def shapes_of(names: list[str], shapes: dict[str, ShapeSpec], key: str) -> list[ShapeSpec]:

@@ -62,6 +62,23 @@ class OwnFiles:
     weights: str | None = None
 
 
+def training_config(files: OwnFiles, config_file: str | None, overrides: Sequence[Any]) -> CfgNode:
+    """Of `mmcdet train`, from a config, from the user's own files, or from both."""
+    given = {name for name, value in dataclasses.asdict(files).items() if value}
+    if config_file and given <= {"weights"}:
+        return load_recipe(
+            config_file, [*["MODEL.WEIGHTS", files.weights] * len(given), *overrides]
+        )
+    if not given & {"boxes", "captions"}:
+        raise UserError(
+            "Give --boxes or --captions with --images, or a --config-file without other data."
+        )
+    for option, needed in (("val_images", "val_boxes"), ("caption_images", "captions")):
+        if option in given and needed not in given:
+            raise UserError(f"--{option} needs --{needed}.".replace("_", "-"))
+    return own_data_config(files, config_file, overrides)
+
+
 def load_recipe(config_file: str, overrides: Sequence[Any]) -> CfgNode:
     """One that starts from an OWL is laid over that model's own settings."""
     cfg = load_config(config_file, overrides)

@@ -14,6 +14,7 @@ from detectron2.config import CfgNode
 
 from mmcdet.config import describe_changes, load_config, stage_config, with_overrides
 from mmcdet.data.builtin.catalog import resolve_spec
+from mmcdet.engine.trackers import RUN_IDS
 from mmcdet.evaluation.file_names import REPORT, RESULTS, recognise_scores, scoring_files
 from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 CONFIG_HEADER = "# The resolved config of the run in this folder."
 CONFIG, LOG, REPLACED = "config.yaml", "log.txt", ".replaced-run"
 START = "start-model"  # the folder with its scores; no stage can have this name
+BEST = "model_best.pth"
 RUN_FILES = (CONFIG, "metrics.json", "model_final.pth", RESULTS, REPORT)
 
 
@@ -59,7 +61,9 @@ def _files_of_run(cfg: CfgNode) -> list[str]:
         tests = map(resolve_spec, stage_config(cfg, cfg.STAGES[0]).DATASETS.TEST)
         names += [f"{START}/{name}" for name in scoring_files(list(tests))]
     for stage in cfg.STAGES:
-        datasets = stage_config(cfg, stage).DATASETS
+        own = stage_config(cfg, stage)
+        names += [BEST] * bool(own.TEST.EVAL_PERIOD) + [RUN_IDS] * bool(own.SOLVER.WRITERS)
+        datasets = own.DATASETS
         scores = scoring_files(list(map(resolve_spec, datasets.TEST + datasets.TEST_CAPTIONS)))
         names += [f"{stage}/{name}" for name in ("last.pth", *scores)]
     return names

@@ -142,7 +142,7 @@ def test_a_finished_run_keeps_its_model_if_scoring_it_again_fails(
     folder = shutil.copytree(run, tmp_path / "run")
     final = folder / "model_final.pth"
     torch.save(torch.load(final) | {"threshold": 0.25}, final)
-    monkeypatch.setattr("mmcdet.workflows.experiment.evaluate_with_config", fail)
+    monkeypatch.setattr("mmcdet.workflows.scoring.evaluate_with_config", fail)
     with pytest.raises(MemoryError):
         train(config, folder, "--resume")
     assert torch.load(final)["threshold"] == 0.25

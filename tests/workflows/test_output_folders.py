@@ -123,7 +123,7 @@ def test_the_old_run_is_kept_aside_until_the_new_one_has_ended(train, run, monke
 
     old = (run / "model_final.pth").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("mmcdet.workflows.experiment.evaluate_with_config", fail)
+        patch.setattr("mmcdet.workflows.scoring.evaluate_with_config", fail)
         train("--overwrite", "SEED", 5)
     assert (run / ".replaced-run/model_final.pth").read_bytes() == old
     train("--resume", "SEED", 5)

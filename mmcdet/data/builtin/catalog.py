@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detectron2.data import DatasetCatalog
+
 from mmcdet.data.builtin import odinw, ovcoco, scenes
+from mmcdet.data.formats.registered import registered_records
 from mmcdet.utils.errors import UserError
 
 PROTOCOLS = ("coco", "lvis", "lvis_fixed", "openimages")
@@ -43,6 +46,7 @@ class DataSpec:
     hierarchy: str = ""  # Open Images
     split: str = ""  # of a data.yaml or VOC's ImageSets, or "all"; by default train, or val to test
     exact_names: bool = False  # a JSON file's pictures are not looked for, which saves listing them
+    registered: str = ""  # a name in Detectron2's catalog, which then stands for the files
 
 
 def datasets_root() -> Path:
@@ -141,16 +145,29 @@ def demo_specs(folder: Path) -> dict[str, DataSpec]:
 DEMO_NAMES = tuple(demo_specs(Path()))
 
 
+def _registered_spec(name: str) -> DataSpec:
+    only_captions = registered_records(name).header["kinds"] == ["captions"]
+    return DataSpec(name, "", name * (not only_captions), name * only_captions, registered=name)
+
+
 def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
     """A built-in name, or `DataSpec`'s fields; `like: NAME` fills the rest from a built-in one."""
     if not isinstance(entry, Mapping):
         builtin = builtin_specs()
+        # Detectron2 itself registers COCO and LVIS under our names, and with less than we read.
+        if entry in DatasetCatalog and not (
+            entry in builtin and entry.startswith(("coco", "lvis"))
+        ):
+            return _registered_spec(entry)
         if entry in DEMO_NAMES:
             return demo_specs(scenes.cached_scenes())[entry]
         if entry not in builtin:
             listed = [name for name in builtin if not name.startswith("odinw_")]
             names = ", ".join([*listed, "odinw_<set>_<split>", *DEMO_NAMES])
-            raise UserError(f"Unknown data set {entry!r}. Built in: {names}.")
+            raise UserError(
+                f"Unknown data set {entry!r}. Register it in Detectron2's DatasetCatalog, or use "
+                f"one of: {names}."
+            )
         return builtin[entry]
     fields = dict(entry)
     if "like" in fields:
@@ -175,7 +192,8 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
 
 def check_present(specs: Iterable[DataSpec], others: Iterable[str] = ()) -> None:
     """List every missing input at once."""
-    paths = [*(getattr(spec, field) for spec in specs for field in FILE_FIELDS), *others]
+    on_disk = [spec for spec in specs if not spec.registered]
+    paths = [*(getattr(spec, field) for spec in on_disk for field in FILE_FIELDS), *others]
     if missing := [path for path in dict.fromkeys(paths) if path and not Path(path).exists()]:
         raise UserError(
             "These inputs are missing:\n  "

@@ -12,6 +12,7 @@ from mmcdet.data.captions import caption_tables, web
 from mmcdet.data.files.listing import stamp
 from mmcdet.data.files.picture_names import PictureFinder
 from mmcdet.data.formats import coco
+from mmcdet.data.formats.registered import registered_captions, registered_records
 from mmcdet.data.records import Record
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import file_digest
@@ -27,6 +28,8 @@ Reader = Callable[[Counter[str], list[str]], Iterable[Record]]
 
 def open_captions(spec: DataSpec) -> tuple[Any, Reader]:
     """A cache key that changes with the files, and a function that reads them."""
+    if name := spec.registered:
+        return registered_records(name).path.name, lambda *_: registered_captions(name)
     path, images = Path(spec.captions), Path(spec.images)
     path = next((path / name for name in HUGGING_FACE_TABLES if (path / name).is_file()), path)
     suffix = path.suffix.lower()

@@ -9,6 +9,7 @@ from mmcdet.data.files.listing import some_of, suffix_of
 from mmcdet.data.files.picture_names import PictureFinder
 from mmcdet.data.formats import coco, drawn_shapes, label_folders, openimages
 from mmcdet.data.formats.label_folders import ALL
+from mmcdet.data.formats.registered import registered_boxes, registered_records
 from mmcdet.data.formats.yolo_yaml import YAML_SUFFIXES, Description
 from mmcdet.data.records import Category, Record
 from mmcdet.utils.errors import UserError
@@ -41,6 +42,10 @@ def _split_of(spec: DataSpec, for_training: bool) -> str:
 
 def open_boxes(spec: DataSpec, for_training: bool, with_masks: bool) -> tuple[Any, Reader]:
     """A cache key that changes with the files, and a function that reads them."""
+    if name := spec.registered:
+        if spec.rename:
+            raise UserError(f"{name}: rename its classes in its metadata's thing_classes.")
+        return registered_records(name).path.name, lambda _: registered_boxes(name, with_masks)
     path, images = Path(spec.boxes), Path(spec.images)
     suffix, split = path.suffix.lower(), _split_of(spec, for_training)
     if cvat_file := _cvat_file(path):

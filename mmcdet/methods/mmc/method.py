@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.samples import Sample, SampleText
-from mmcdet.methods.base import METHOD_REGISTRY, Method
+from mmcdet.methods.base import METHOD_REGISTRY, Method, added_caption_losses
 from mmcdet.methods.boxes import BoxObjective
 from mmcdet.methods.captions import CaptionBatch, read_caption
 from mmcdet.methods.mmc.masked_concepts import Answers, ask_teacher
@@ -32,7 +32,7 @@ REGIONS_SHOWN = 3
 
 @METHOD_REGISTRY.register()
 class MMCDet(Method):
-    needs_concepts = True
+    needs_concepts = takes_caption_losses = True
     illustration_legend = (
         "Each concept's three best regions, the best in bold: by the student's similarity, and by "
         "the teacher's attention while that concept is masked. A concept that the teacher "
@@ -61,6 +61,10 @@ class MMCDet(Method):
             return
         if not settings.DISTILL.ENABLED:
             weights.pop("distill", None)
+        added = added_caption_losses(cfg)
+        if taken := added.keys() & {name.lower() for name in settings.WEIGHTS}:
+            raise UserError(f"CAPTION_LOSSES: {min(taken)} is one of MMC-Det's own. Rename it.")
+        weights |= {name: cfg.CAPTION_LOSSES[name] for name in added}
         if not weights:
             raise UserError("Every caption loss has weight 0. Take captions out of SOLVER.SOURCES.")
         if weights.keys() & {"mlm", "divergence", "distill"}:
@@ -71,6 +75,7 @@ class MMCDet(Method):
             text_encoder=text_encoder,
             concepts=concepts,
             weights=weights,
+            added=added,
             scale=cfg.MODEL.CLASSIFIER.SCALE,
             caption_type=self.caption_type,
             ground_concepts=settings.GROUNDING_ON == "concepts",

@@ -4,7 +4,7 @@ Shapes: B captions of the step, W words, C concepts, V sampled concepts, D text 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from mmcdet.modeling.classifier import full_precision
 from mmcdet.modeling.regions import Regions
 from mmcdet.text.concepts import ConceptVocabulary
 from mmcdet.text.encoders import TextEncoder
+from mmcdet.utils.errors import UserError
 
 
 @dataclass
@@ -37,6 +38,9 @@ class CaptionObjective(Objective[CaptionContext]):
     text_encoder: TextEncoder
     concepts: ConceptVocabulary
     weights: Mapping[str, float]  # by term; one that is absent is not computed
+    added: Mapping[str, Callable[[Regions, CaptionBatch], torch.Tensor]] = field(
+        default_factory=dict
+    )
     scale: float
     caption_type: str
     ground_concepts: bool
@@ -87,6 +91,10 @@ class CaptionObjective(Objective[CaptionContext]):
             targets = torch.searchsorted(context.image_vocabulary, own.concept_ids)
             per_image = image_loss(logits, targets, own.concept_mask, self.sigmoid_image_loss)
             partial.sums["image"] = per_image.sum()
+        for name, loss in self.added.items():
+            if (per_image := loss(regions, own)).shape != regions.mask.shape[:1]:
+                raise UserError(f"The caption loss {name} must give one value for each picture.")
+            partial.sums[f"added_{name}"] = per_image.sum()
         return partial
 
     def _add_teacher_terms(self, partial: Partial, answers: Answers, exists: torch.Tensor) -> None:
@@ -109,6 +117,7 @@ class CaptionObjective(Objective[CaptionContext]):
             for name, least_concepts in (("image", 1), ("mlm", 1), ("divergence", 2))
             if name in self.weights
         }
+        terms |= {name: totals[f"added_{name}"] / len(counts) for name in self.added}
         if "caption" in self.weights:
             terms["caption"] = grounding_loss(
                 totals["caption_scores"], context.word_mask.any(dim=1)

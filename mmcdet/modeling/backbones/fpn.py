@@ -12,9 +12,10 @@ from mmcdet.modeling.ops.norms import group_norm
 
 def _pyramid(cfg: CfgNode, bottom_up: Backbone) -> FPN:
     """res3 to res5 give p3 to p7."""
-    names, width = sorted(bottom_up.output_shape()), cfg.MODEL.FPN.OUT_CHANNELS
+    fpn = cfg.MODEL.FPN
+    names, width = fpn.IN_FEATURES or sorted(bottom_up.output_shape()), fpn.OUT_CHANNELS
     top = LastLevelP6P7(width, width, names[-1].replace("res", "p"))
-    return FPN(bottom_up, names, width, group_norm if cfg.MODEL.FPN.NORM == "GN" else "", top)
+    return FPN(bottom_up, names, width, group_norm if fpn.NORM == "GN" else "", top, fpn.FUSE_TYPE)
 
 
 @BACKBONE_REGISTRY.register()

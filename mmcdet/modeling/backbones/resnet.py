@@ -92,6 +92,11 @@ def resnet_stage(cfg: CfgNode, level: int) -> list[BottleneckBlock]:
         raise UserError(
             f"MODEL.RESNETS.DEPTH must be one of {list(BLOCKS_PER_STAGE)}; or use timm."
         )
+    if resnets.NORM != "FrozenBN" or resnets.RES5_DILATION != 1 or any(resnets.DEFORM_ON_PER_STAGE):
+        raise UserError(
+            "MODEL.RESNETS.NORM, RES5_DILATION and DEFORM_ON_PER_STAGE need Detectron2's parts: "
+            "build_resnet_backbone or build_resnet_fpn_backbone, with FastRCNNConvFCHead."
+        )
     count = BLOCKS_PER_STAGE[resnets.DEPTH][level - 2]
     out_channels = resnets.RES2_OUT_CHANNELS * widening
     blocks = ResNet.make_stage(

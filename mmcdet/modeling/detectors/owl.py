@@ -20,7 +20,14 @@ from torch import nn
 from mmcdet.data.canvas import Canvas
 from mmcdet.modeling.backbones.owl_trunk import OwlTrunk, vision_config
 from mmcdet.modeling.classifier import full_precision, sigmoid_
-from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets, detections
+from mmcdet.modeling.detector import (
+    Finder,
+    Images,
+    OpenVocabularyDetector,
+    Targets,
+    detections,
+    text_width_of,
+)
 from mmcdet.modeling.detectors.owl_losses import match, owl_losses, owl_sums
 from mmcdet.modeling.ops.boxes import paired_iou, take
 from mmcdet.modeling.ops.selection import best_after_nms, top_indices
@@ -106,7 +113,8 @@ class Owl(OpenVocabularyDetector):
         self.register_buffer("any_object", torch.zeros(0, 0), False)
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
+    def from_config(cls, cfg: CfgNode, text_width: int = 0) -> dict[str, Any]:
+        text_width = text_width or text_width_of(cfg)
         if cfg.MODEL.MASK_ON:
             raise UserError("OWL predicts no masks. Set MODEL.MASK_ON false.")
         config, owl, side = vision_config(cfg), cfg.MODEL.OWL, cfg.INPUT.SQUARE.SIDE

@@ -12,7 +12,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 
 from mmcdet.data.canvas import Canvas
-from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets
+from mmcdet.modeling.detector import Finder, Images, OpenVocabularyDetector, Targets, text_width_of
 from mmcdet.modeling.detectors.region_finder import region_finders
 from mmcdet.modeling.ops.boxes import has_area
 from mmcdet.modeling.ops.selection import Proposals
@@ -42,7 +42,8 @@ class TextRCNN(OpenVocabularyDetector):
         self.reference_names = roi_heads.namer.reference_names if roi_heads.namer else ()
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
+    def from_config(cls, cfg: CfgNode, text_width: int = 0) -> dict[str, Any]:
+        text_width = text_width or text_width_of(cfg)
         backbone = build_backbone(cfg)
         generator = PROPOSAL_GENERATORS[cfg.MODEL.PROPOSAL_GENERATOR.NAME]
         return {

@@ -14,8 +14,14 @@ from detectron2.layers import ShapeSpec
 from torch import nn
 
 from mmcdet.modeling.ops.boxes import areas, centres_of, has_area, in_bounded_memory, take
-from mmcdet.modeling.ops.selection import Proposals, batch_after_nms, top_indices
-from mmcdet.modeling.proposals.dense import by_cell, cell_centres, conv_tower, small_conv
+from mmcdet.modeling.ops.selection import Proposals, batch_after_nms
+from mmcdet.modeling.proposals.dense import (
+    best_by_level,
+    by_cell,
+    cell_centres,
+    conv_tower,
+    small_conv,
+)
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.utils.errors import UserError
 
@@ -104,10 +110,7 @@ class HeatmapProposals(nn.Module):
         self, outputs: HeatmapOutputs, limits: torch.Tensor, count: int | None = None
     ) -> Proposals:
         """They are not clipped to the image."""
-        best, first = [], 0
-        for level in outputs.logits.split(outputs.level_sizes, dim=1):
-            best.append(first + top_indices(level, self.pre_nms_topk[self.training]))
-            first = first + level.shape[1]
+        best = best_by_level(outputs.logits, outputs.level_sizes, self.pre_nms_topk[self.training])
         cells = torch.cat(best, dim=1)
         heat, centres = take(outputs.logits, cells).sigmoid(), outputs.centres[cells]
         pixels = take(outputs.distances, cells) * self.strides[outputs.levels[cells], None]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mmcdet.modeling.ops.norms import group_norm
+from mmcdet.modeling.ops.selection import top_indices
 
 
 def small_conv(in_channels: int, out_channels: int) -> nn.Conv2d:
@@ -28,6 +29,15 @@ def conv_tower(channels: int, num_convs: int) -> nn.Sequential:
 def by_cell(levels: Sequence[torch.Tensor]) -> torch.Tensor:
     """Each (B, C, H, W) -> (B, A, C)"""
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
+
+
+def best_by_level(logits: torch.Tensor, sizes: Sequence[int], count: int) -> list[torch.Tensor]:
+    """(B, A) -> for each level, the places in A of its `count` best"""
+    best, first = [], 0
+    for level in logits.split(list(sizes), dim=1) if len(sizes) > 1 else [logits]:
+        best.append(first + top_indices(level, count))
+        first = first + level.shape[1]
+    return best
 
 
 def cell_centres(map_size: Sequence[int], stride: int, device: torch.device) -> torch.Tensor:

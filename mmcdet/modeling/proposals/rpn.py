@@ -1,4 +1,4 @@
-"""Faster R-CNN's region proposal network on one feature map, with per-sample random draws.
+"""Faster R-CNN's region proposal network, with per-sample random draws.
 
 Shapes: B images, A anchors and G true boxes of an image. Boxes are xyxy pixels.
 """
@@ -24,11 +24,14 @@ from mmcdet.modeling.ops.boxes import (
     paired_iou,
     take,
 )
-from mmcdet.modeling.ops.selection import Proposals, batch_after_nms, top_indices
+from mmcdet.modeling.ops.selection import Proposals, batch_after_nms
+from mmcdet.modeling.proposals.dense import best_by_level, by_cell
 from mmcdet.modeling.registries import shapes_of
 from mmcdet.utils.errors import UserError
 
 warnings.filterwarnings("ignore", "torch.meshgrid")  # from Detectron2's anchors
+
+LEVEL_SPACING = 2.0**15  # pixels; NMS keeps to one map, since the maps' boxes are moved apart
 
 
 @dataclass
@@ -36,6 +39,7 @@ class AnchorOutputs:
     anchors: torch.Tensor  # (A, 4)
     logits: torch.Tensor  # (B, A)
     deltas: torch.Tensor  # (B, A, 4)
+    level_sizes: list[int]  # anchors on each map
 
 
 class ProposalNetwork(nn.Module):
@@ -46,7 +50,7 @@ class ProposalNetwork(nn.Module):
     def __init__(
         self,
         *,
-        in_feature: str,
+        in_features: Sequence[str],
         head: nn.Module,
         anchor_generator: nn.Module,
         iou_thresholds: Sequence[float],
@@ -57,7 +61,7 @@ class ProposalNetwork(nn.Module):
         nms_threshold: float,
     ) -> None:
         super().__init__()
-        self.in_feature = in_feature
+        self.in_features = in_features
         self.rpn_head = head
         self.anchor_generator = anchor_generator
         self.iou_thresholds = iou_thresholds
@@ -72,12 +76,14 @@ class ProposalNetwork(nn.Module):
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         rpn = cfg.MODEL.RPN
         shapes = shapes_of(rpn.IN_FEATURES, input_shape, "MODEL.RPN.IN_FEATURES")
-        if len(shapes) > 1:
-            raise UserError(f"MODEL.RPN.IN_FEATURES takes one map, not {rpn.IN_FEATURES}.")
+        if len({shape.channels for shape in shapes}) > 1:
+            raise UserError(
+                "The maps of MODEL.RPN.IN_FEATURES must be of one width, as an FPN's are."
+            )
         if len(rpn.IOU_THRESHOLDS) != 2:
             raise UserError("MODEL.RPN.IOU_THRESHOLDS takes two: of negatives, and of positives.")
         return {
-            "in_feature": rpn.IN_FEATURES[0],
+            "in_features": rpn.IN_FEATURES,
             "head": build_rpn_head(cfg, shapes),
             "anchor_generator": build_anchor_generator(cfg, shapes),
             "iou_thresholds": rpn.IOU_THRESHOLDS,
@@ -89,12 +95,14 @@ class ProposalNetwork(nn.Module):
         }
 
     def forward(self, features: Mapping[str, torch.Tensor]) -> AnchorOutputs:
-        maps = [features[self.in_feature]]
-        (logits,), (deltas,) = self.rpn_head(maps)
+        maps = [features[name] for name in self.in_features]
+        logits, deltas = self.rpn_head(maps)
+        anchors = [level.tensor for level in self.anchor_generator(maps)]
         return AnchorOutputs(
-            anchors=self.anchor_generator(maps)[0].tensor,
-            logits=logits.permute(0, 2, 3, 1).flatten(1).float(),
-            deltas=deltas.permute(0, 2, 3, 1).reshape(len(deltas), -1, 4).float(),
+            anchors=torch.cat(anchors),
+            logits=by_cell([own.float() for own in logits]).flatten(1),
+            deltas=by_cell([own.float() for own in deltas]).reshape(maps[0].shape[0], -1, 4),
+            level_sizes=[level.shape[0] for level in anchors],
         )
 
     @torch.no_grad()
@@ -102,11 +110,19 @@ class ProposalNetwork(nn.Module):
         self, outputs: AnchorOutputs, limits: torch.Tensor, count: int | None = None
     ) -> Proposals:
         count = count or self.post_nms_topk[self.training]
-        best = top_indices(outputs.logits, self.pre_nms_topk[self.training])
+        by_level = best_by_level(
+            outputs.logits, outputs.level_sizes, self.pre_nms_topk[self.training]
+        )
+        best = torch.cat(by_level, dim=1)
         logits = take(outputs.logits, best)
         boxes = self.box_coder.decode(take(outputs.deltas, best), outputs.anchors[best])
-        boxes = clip_boxes(boxes, limits)
-        kept = batch_after_nms(boxes, logits, has_area(boxes), self.nms_threshold, count)
+        apart = boxes = clip_boxes(boxes, limits)
+        if len(by_level) > 1:
+            levels = torch.cat([torch.full_like(own, n) for n, own in enumerate(by_level)], dim=1)
+            apart = (boxes if torch.jit.is_tracing() else boxes.double()) + LEVEL_SPACING * levels[
+                ..., None
+            ]
+        kept = batch_after_nms(apart, logits, has_area(boxes), self.nms_threshold, count)
         return Proposals.of(boxes, logits.sigmoid(), *kept)
 
     def sums(

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import ROI_BOX_HEAD_REGISTRY
 from torch import nn
 
 from mmcdet.modeling.classifier import TextClassifier
@@ -18,11 +17,11 @@ from mmcdet.modeling.detector import Targets
 from mmcdet.modeling.ops import sampling
 from mmcdet.modeling.ops.boxes import best_matches, clip_boxes, has_area, take
 from mmcdet.modeling.ops.selection import Proposals
-from mmcdet.modeling.registries import registered
 from mmcdet.modeling.roi_heads.box_heads import Features
 from mmcdet.modeling.roi_heads.box_stage import BoxStage
 from mmcdet.modeling.roi_heads.clip_naming import ClipNamer
 from mmcdet.modeling.roi_heads.mask_head import MaskHead
+from mmcdet.modeling.roi_heads.stock_heads import build_box_head
 from mmcdet.utils.errors import UserError
 
 
@@ -59,7 +58,6 @@ class TextROIHeads(nn.Module):
         cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], text_width: int
     ) -> dict[str, Any]:
         heads, head_cfg = cfg.MODEL.ROI_HEADS, cfg.MODEL.ROI_BOX_HEAD
-        build_head = registered(ROI_BOX_HEAD_REGISTRY, "MODEL.ROI_BOX_HEAD.NAME", head_cfg.NAME)
         cascade = cfg.MODEL.ROI_BOX_CASCADE_HEAD
         ious = cascade.IOUS or heads.IOU_THRESHOLDS
         weights = cascade.BBOX_REG_WEIGHTS if cascade.IOUS else [head_cfg.BBOX_REG_WEIGHTS]
@@ -67,7 +65,7 @@ class TextROIHeads(nn.Module):
             raise UserError(f"The IoU thresholds {ious} need as many sets of BBOX_REG_WEIGHTS.")
         stages: list[BoxStage] = []
         for iou, box_weights in zip(ious, weights, strict=True):
-            head = build_head(cfg, input_shape)
+            head = build_box_head(cfg, input_shape)
             classifier = TextClassifier(head.class_width, text_width, cfg.MODEL.CLASSIFIER.SCALE)
             judges = head_cfg.PREDICT_IOU and len(stages) == len(ious) - 1
             stages.append(BoxStage(head, classifier, head.box_width, box_weights, iou, judges))
