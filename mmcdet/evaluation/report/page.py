@@ -1,52 +1,34 @@
 """report.html: one file, with no script and nothing to fetch."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
-import torch
-from PIL import Image
 
-from mmcdet.evaluation.report.gallery import Gallery, data_url
+from mmcdet.evaluation.report import pictures, verdict
+from mmcdet.evaluation.report.gallery import Findings, Gallery
+from mmcdet.evaluation.report.matching import match
+from mmcdet.evaluation.report.mistakes import Mistakes
+from mmcdet.evaluation.report.plots import precision_recall_plot, training_plot
 from mmcdet.modeling.illustration import PALETTE
 from mmcdet.utils.files import replacing
 
-MOST_POINTS = 300
-
 
 @dataclass
-class Curve:
-    """Coordinates run from 0 to 100, with y down."""
+class Section:
+    """What the page says of a test set with boxes, beyond its results."""
 
-    name: str
-    points: str
-    low: float
-    high: float
-    last: float
-
-
-def _curve(name: str, metrics: Sequence[Mapping[str, float]], num_steps: int) -> Curve:
-    rows = np.array([(row["iteration"] + 1, row[name]) for row in metrics if name in row])
-    rows = np.array(
-        [part.mean(axis=0) for part in np.array_split(rows, min(len(rows), MOST_POINTS))]
-    )
-    steps, values = rows.T
-    # The first steps' losses are often so large that they would flatten the rest.
-    high = min(values.max(), 2 * np.quantile(values, 0.9)) or 1.0
-    low = min(values.min(), 0.0)
-    x, y = 100 * steps / num_steps, 100 * (high - values) / (high - low)
-    points = " ".join(f"{a:.2f},{b:.2f}" for a, b in zip(x, y, strict=True))
-    return Curve(name, points, low, high, values[-1])
-
-
-def _heat_url(heat: torch.Tensor) -> str:
-    """A veil that is dark where the heat is low, and glows where it is high."""
-    level = heat.float().cpu().numpy()[..., None]
-    cold, hot = np.array([10, 10, 60, 190]), np.array([255, 200, 0, 130])
-    return data_url(Image.fromarray((cold + level * (hot - cold)).astype(np.uint8)), "png")
+    headline: str
+    metric: str
+    ranked: list[str]  # classes, weakest first
+    test_boxes: dict[str, int]
+    advice: dict[str, str]  # for the weakest classes
+    plot: str = ""
+    threshold_note: str = ""
+    galleries: list[pictures.Gallery] = field(default_factory=list)
 
 
 def write_report(
@@ -63,11 +45,68 @@ def write_report(
 
     The one that was `kept` is shown in full, or else the last.
     """
-    stage_ends = stage_ends or {}
-    num_steps = max([1, *stage_ends.values()])
-    names = sorted(
-        {name for row in metrics for name in row if "loss" in name or "accuracy" in name}
+    shown, stage_ends = kept or list(results)[-1], stage_ends or {}
+    findings = {own.dataset.name: own for own in galleries if isinstance(own, Findings)}
+    sections = {
+        name: _section(
+            {row: own[name] for row, own in results.items() if name in own},
+            shown,
+            findings.get(name),
+        )
+        for name, result in results[shown].items()
+        if "bbox" in result
+    }
+    page = _template().render(
+        title=title,
+        results=results,
+        final=results[shown],
+        kept=kept,
+        sections=sections,
+        galleries=[own for own in galleries if not isinstance(own, Findings) and own.pictures],
+        training_plot=training_plot(metrics, list(stage_ends.values())),
+        stage_ends=stage_ends,
+        config=config,
     )
+    with replacing(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _section(rows: Mapping[str, verdict.Result], shown: str, findings: Findings | None) -> Section:
+    result = rows[shown]
+    categories = findings.dataset.categories if findings else []
+    test_boxes = {category["name"]: category["boxes"] for category in categories}
+    test_boxes |= {name: row["test_boxes"] for name, row in result.get("diagnosis", {}).items()}
+    weakest = verdict.weakest_classes(result, test_boxes)
+    section = Section(
+        verdict.headline(rows, shown),
+        verdict.main_metric(result),
+        verdict.ranked_classes(result),
+        test_boxes,
+        {name: verdict.advice(result, name, test_boxes.get(name)) for name in weakest},
+    )
+    if findings:
+        _add_findings(section, findings)
+    return section
+
+
+def _add_findings(section: Section, findings: Findings) -> None:
+    dataset, names = findings.dataset, findings.dataset.class_names
+    matching = match(dataset, findings.detections, findings.protocol)
+    if not len(matching.found):
+        section.headline += " It found nothing that counts on these pictures."
+    elif curves := {names[label]: curve for label, curve in matching.precisions().items()}:
+        weakest = [name for name in section.advice if name in curves]
+        section.plot = precision_recall_plot(curves, dataset.novel, weakest)
+    threshold, origin = findings.threshold, findings.threshold_origin
+    if threshold is None:  # the break-even point suits scores on any scale
+        threshold = float(min(matching.found.scores[: len(matching.truth)], default=0))
+        origin = "the lowest that lets through about as many finds as there are true boxes"
+    section.threshold_note = f"The pictures below use the threshold {threshold:.2f}, {origin}."
+    section.galleries = Mistakes(dataset, matching, threshold).galleries()
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -75,18 +114,6 @@ def write_report(
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["heat_url"] = _heat_url
-    page = environment.get_template("page.html").render(
-        palette=PALETTE,
-        title=title,
-        results=results,
-        final=results[kept or list(results)[-1]],
-        kept=kept,
-        galleries=[gallery for gallery in galleries if gallery.pictures],
-        curves=[_curve(name, metrics, num_steps) for name in names],
-        stage_ends=stage_ends,
-        num_steps=num_steps,
-        config=config,
-    )
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    environment.filters["heat_url"] = pictures.heat_url
+    limits = {"low_share": verdict.LOW_SHARE, "few_test_boxes": verdict.FEW_TEST_BOXES}
+    return environment.get_template("page.html", globals={"palette": PALETTE, **limits})
