@@ -40,7 +40,7 @@ def detection_galleries(
 ) -> list[Gallery]:
     threshold, origin = own_threshold, "the model's own"
     if threshold is None and result.get("threshold"):
-        threshold, origin = result["threshold"]["score"], "the one with the best F1 on this data"
+        threshold, origin = result["threshold"]["score"], "fitted to this data"
     without_masks = dataclasses.replace(detections, masks=np.full(len(detections), None))
     return [Findings(dataset, without_masks, protocol, threshold, origin)]
 

@@ -51,6 +51,7 @@ def match(dataset: Dataset, detections: Detections, protocol: Protocol) -> Match
     else:
         found = verified(dataset, detections)
     found = found[np.lexsort([found.images, -found.scores])]
+    found.scores = found.scores.astype(float)  # as the true boxes will hold them
 
     # Open Images counts a group of objects as one true box. COCO never counts a crowd.
     counts = ~is_crowd | (protocol.family == "openimages")

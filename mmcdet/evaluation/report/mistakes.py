@@ -16,7 +16,7 @@ from mmcdet.evaluation.report.pictures import Gallery, Picture, embedded
 from mmcdet.modeling.illustration import Illustration, Mark, Panel
 
 PICTURES_SHOWN, PICTURES_TRIED = 6, 18
-MOST_MARKS, MOST_LABELS = 25, 4
+MOST_MARKS, MOST_LABELS = 12, 4
 NEAR_IOU = 0.1
 VIEW_IN_BOXES, SMALLEST_VIEW = 5, 240  # a small box is shown with its surroundings alone
 RIGHT_COLOUR, MISSED_COLOUR, FALSE_COLOUR = 2, 1, 6
@@ -27,25 +27,30 @@ class Mistakes:
     dataset: Dataset
     matching: Matching
     threshold: float
+    weakest: list[str]  # classes whose misses come first
 
     def galleries(self) -> list[Gallery]:
         found, truth = self.matching.found, self.matching.truth
         is_shown = found.scores >= self.threshold
-        missed, false = truth[truth.scores < self.threshold], found[is_shown & ~self.matching.is_right]
-        largest_first = missed[np.argsort(-missed.boxes[:, 2:].prod(axis=1), kind="stable")]
+        missed, false = (
+            truth[truth.scores < self.threshold],
+            found[is_shown & ~self.matching.is_right],
+        )
+        is_weak = np.isin(self.dataset.class_names, self.weakest)[missed.classes]
+        missed = missed[np.lexsort([-missed.boxes[:, 2:].prod(axis=1), ~is_weak])]
         at = f"At a score of {self.threshold:.2f} or more,"
         return [
             self._gallery(
                 "Worst misses",
                 f"{at} the model misses {len(missed):,} of {len(truth):,} true boxes.",
-                "largest",
-                largest_first,
+                "the largest, starting with the weakest classes",
+                missed,
                 self._why_missed,
             ),
             self._gallery(
                 "Worst false finds",
                 f"{at} {len(false):,} of the model's {is_shown.sum():,} finds are false.",
-                "most confident",
+                "the most confident",
                 false,
                 self._why_false,
             ),
@@ -71,7 +76,7 @@ class Mistakes:
                 break
         if pictures:
             legend += (
-                f" These are the {worst}, of as many classes as possible. Green boxes are matched, "
+                f" These are {worst}. Green boxes are matched, "
                 "orange ones are missed and red ones are false. The mistake itself is bold."
             )
         elif fault:
@@ -79,26 +84,37 @@ class Mistakes:
         return Gallery(title, legend, pictures)
 
     def _why_missed(self, miss: Detections) -> str:
-        name, found = self._name(miss), self.matching.found
-        if miss.scores[0] > -np.inf:
-            return f"Missed {name}: its box scores only {miss.scores[0]:.2f}."
-        nearest, overlap = _nearest(found[found.scores >= self.threshold], miss)
-        if overlap >= NEAR_IOU and self._name(nearest) == name:
-            return f"Missed {name}: the nearest find fits badly, or counts for another object."
-        if overlap >= MATCH_IOU:
-            return f"Missed {name}: it was taken for {self._name(nearest)}."
-        return f"Missed {name}: no find fits it."
+        shown = self.matching.found[self.matching.found.scores >= self.threshold]
+        own, other, other_name = self._best_overlaps(shown, miss)
+        if other >= MATCH_IOU > own:
+            cause = f"it was taken for {other_name}"
+        elif miss.scores[0] > -np.inf:
+            cause = f"its box scores {miss.scores[0]:.2f}, which is under the threshold"
+        elif own >= NEAR_IOU:
+            cause = "the nearest find fits badly, or counts for another object"
+        else:
+            cause = "no find fits it"
+        return f"Missed {self._name(miss)}: {cause}."
 
     def _why_false(self, find: Detections) -> str:
-        name, (nearest, overlap) = self._name(find), _nearest(self.matching.truth, find)
-        if overlap >= NEAR_IOU and self._name(nearest) == name:
-            cause = f"the box fits badly (IoU {overlap:.2f})"
-            cause = "the object was already found" if overlap >= MATCH_IOU else cause
-        elif overlap >= MATCH_IOU:
-            cause = f"the object is labelled {self._name(nearest)}"
+        own, other, other_name = self._best_overlaps(self.matching.truth, find)
+        if own >= MATCH_IOU:
+            cause = "the object was already found"
+        elif other >= MATCH_IOU:
+            cause = f"the object is labelled {other_name}"
+        elif own >= NEAR_IOU:
+            cause = f"the box fits badly (IoU {own:.2f})"
         else:
             cause = "no true box fits it; check whether a label is missing"
-        return f"False {name} at {find.scores[0]:.2f}: {cause}."
+        return f"False {self._name(find)} at {find.scores[0]:.2f}: {cause}."
+
+    def _best_overlaps(self, boxes: Detections, target: Detections) -> tuple[float, float, str]:
+        """The target's best IoU with a box of its class, and with one of another, and that name."""
+        boxes = boxes[boxes.images == target.images[0]]
+        overlap, is_own = overlaps(boxes.boxes, target.boxes), boxes.classes == target.classes
+        own, other = overlap * is_own, overlap * ~is_own
+        name = self._name(boxes[other == other.max()]) if len(boxes) else ""
+        return own.max(initial=0), other.max(initial=0), name
 
     def _name(self, box: Detections) -> str:
         return self.dataset.categories[box.classes[0]]["name"]
@@ -137,13 +153,6 @@ def _varied(mistakes: Detections) -> Iterator[Detections]:
     is_repeat[np.unique(mistakes.classes, return_index=True)[1]] = False
     for row in np.argsort(is_repeat, kind="stable")[:PICTURES_TRIED]:
         yield mistakes[row : row + 1]
-
-
-def _nearest(boxes: Detections, target: Detections) -> tuple[Detections, float]:
-    """The box of the target's picture that overlaps it most, if there is one, and their IoU."""
-    boxes = boxes[boxes.images == target.images[0]]
-    overlap = overlaps(boxes.boxes, target.boxes)
-    return boxes[np.argsort(-overlap, kind="stable")[:1]], float(overlap.max(initial=0))
 
 
 def _view(box: np.ndarray, size: tuple[int, int]) -> tuple[int, int, int, int]:

@@ -101,8 +101,10 @@ def _add_findings(section: Section, findings: Findings) -> None:
     if threshold is None:  # the break-even point suits scores on any scale
         threshold = float(min(matching.found.scores[: len(matching.truth)], default=0))
         origin = "the lowest that lets through about as many finds as there are true boxes"
-    section.threshold_note = f"The pictures below use the threshold {threshold:.2f}, {origin}."
-    section.galleries = Mistakes(dataset, matching, threshold).galleries()
+    section.threshold_note = (
+        f"The pictures below use the threshold {threshold:.2f}, which is {origin}."
+    )
+    section.galleries = Mistakes(dataset, matching, threshold, [*section.advice]).galleries()
 
 
 @functools.cache

@@ -61,8 +61,9 @@ def precision_recall_plot(
                 for curve, colour in zip(own.values(), PALETTE, strict=False)
             ]
             axes.legend(lines, [*map(shortened, own)], loc="upper left", bbox_to_anchor=(1, 1))
-            axes.set(title=title, xlabel="Recall, %", ylabel="Precision, %")
-            axes.set(xlim=(0, 100), ylim=(-2, 102))
+            axes.set(title=title, xlabel="Recall, %", ylabel="Precision, %", xlim=(0, 100))
+            top = 100 if own is means else max(10, *map(max, own.values()))  # or they lie flat
+            axes.set(ylim=(-0.02 * top, 1.02 * top))
 
     return _svg(draw, len(panels), columns=2, height=3.3, right=2.2)
 

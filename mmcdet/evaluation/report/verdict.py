@@ -43,7 +43,9 @@ def headline(rows: Mapping[str, Result], shown: str) -> str:
         return f"The model scores {now:.1f} {metric}."
     if shown == first:
         best = max(score or 0 for row, score in scores.items() if row != first)
-        return f"The best model is {first}, at {now:.1f} {metric}. Later training reached {best:.1f}."
+        return (
+            f"The best model is {first}, at {now:.1f} {metric}. Later training reached {best:.1f}."
+        )
     change = round(now, 1) - round(before, 1)
     if not change:
         return f"{metric} stayed at {now:.1f} from {first} to {shown}."
