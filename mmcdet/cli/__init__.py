@@ -9,6 +9,7 @@ from pathlib import Path
 from mmcdet.cli import (
     benchmark,
     check,
+    compare,
     convert,
     demo,
     evaluate,
@@ -29,6 +30,7 @@ COMMANDS = {
     "check": check,
     "convert": convert,
     "eval": evaluate,
+    "compare": compare,
     "export": export,
     "odinw": odinw,
     "reproduce": reproduce,

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmcdet.data.records import Dataset
 from mmcdet.evaluation.detections import Detections
-from mmcdet.evaluation.scoring import loose_matches, matched_columns, true_counts
+from mmcdet.evaluation.protocols import COCO_DETECTIONS
+from mmcdet.evaluation.scoring import CROWDED_PAIRS, loose_matches, matched_columns, true_counts
 
 RESAMPLINGS = 1000
 RECALLS = np.linspace(0, 1, 101)
@@ -27,9 +28,32 @@ def resampled_ap50(
 
     `weights` has images in the order of their ids.
     """
+    return group_means(dataset, resampled_class_ap50(dataset, detections, weights, kind))
+
+
+def can_resample(dataset: Dataset, detections: Detections, cap: int) -> bool:
+    """The scorer cuts very crowded pictures into parts, which are no longer whole test images."""
+    found = np.bincount(detections.images, minlength=len(dataset.records))
+    pairs = found * [len(record["objects"]) for record in dataset.records]
+    return cap <= COCO_DETECTIONS or bool(pairs.max() <= CROWDED_PAIRS)
+
+
+def resampled_class_ap50(
+    dataset: Dataset,
+    detections: Detections,
+    weights: np.ndarray,
+    kind: str = "bbox",
+    cap: int = COCO_DETECTIONS,
+) -> np.ndarray:
+    """(S, K). With a `cap` of its own, ask `can_resample` first."""
     ap = np.full((len(weights), len(dataset.categories)), np.nan)
-    for label, entries in loose_matches(dataset, detections, kind).items():
+    for label, entries in loose_matches(dataset, detections, kind, cap).items():
         ap[:, label] = 100 * _class_ap50(entries, weights)
+    return ap
+
+
+def group_means(dataset: Dataset, ap: np.ndarray) -> dict[str, np.ndarray]:
+    """(S, K) -> each (S,)"""
     is_novel = np.isin(dataset.class_names, dataset.novel)
     groups = {"AP50": is_novel | True, "AP50-novel": is_novel, "AP50-base": ~is_novel}
     return {
