@@ -89,7 +89,7 @@ def compare_runs(folders: Sequence[Path], labels: Entry | None = None) -> str:
         names = [run.result_like(name, result) for run in runs]
         scored = {_tag(i): (runs[i], own) for i, own in enumerate(names) if own is not None}
         lines += [""] + [
-            f"{_tag(index)} was not scored on {name}, but on: {', '.join(run.results) or 'nothing'}."
+            f"{_tag(index)} was not scored on {name}, but on {', '.join(run.results) or 'nothing'}."
             for index, run in enumerate(runs)
             if _tag(index) not in scored
         ]

@@ -40,7 +40,7 @@ class Matching:
 
 
 def match(dataset: Dataset, detections: Detections, protocol: Protocol) -> Matching:
-    truth, is_crowd, partial = _read_truth(dataset)
+    truth, is_crowd, partial, ids = _read_truth(dataset)
 
     def groups(boxes: Detections) -> np.ndarray:
         return boxes.images.astype(np.int64) * len(dataset.categories) + boxes.classes
@@ -50,7 +50,7 @@ def match(dataset: Dataset, detections: Detections, protocol: Protocol) -> Match
         found = best_of_each(detections, dense, protocol.per_image_and_class)
     else:
         found = verified(dataset, detections)
-    found = found[np.lexsort([found.images, -found.scores])]
+    found = found[np.lexsort([ids[found.images], -found.scores])]  # ties go as in the scorer
     found.scores = found.scores.astype(float)  # as the true boxes will hold them
 
     # Open Images counts a group of objects as one true box. COCO never counts a crowd.
@@ -65,12 +65,13 @@ def match(dataset: Dataset, detections: Detections, protocol: Protocol) -> Match
     return Matching(found[is_kept], is_right[is_kept], truth[counts])
 
 
-def _read_truth(dataset: Dataset) -> tuple[Detections, np.ndarray, list[int]]:
-    """Also which boxes are crowds, and the groups in which LVIS has not boxed every object."""
+def _read_truth(dataset: Dataset) -> tuple[Detections, np.ndarray, list[int], np.ndarray]:
+    """Also which are crowds, the groups that LVIS has not fully boxed, and the images' ids."""
     label_of = {name: label for label, name in enumerate(dataset.class_names)}
-    rows, partial = [], []
+    rows, partial, ids = [], [], []
     for image, record in enumerate(dataset.records):
         rows += [(image, label_of[o["name"]], o["crowd"], *o["bbox"]) for o in record["objects"]]
+        ids.append(record["id"])
         partial += [
             image * len(dataset.categories) + label_of[name]
             for name in record.get("partial", [])
@@ -79,7 +80,8 @@ def _read_truth(dataset: Dataset) -> tuple[Detections, np.ndarray, list[int]]:
     table = np.array(rows, float).reshape(-1, 7)
     images, classes, crowds = table[:, :3].astype(int).T
     scores, masks = np.full(len(table), -np.inf), np.full(len(table), None)
-    return Detections(images, classes, table[:, 3:], scores, masks), crowds > 0, partial
+    truth = Detections(images, classes, table[:, 3:], scores, masks)
+    return truth, crowds > 0, partial, np.array(ids)
 
 
 def _close_pairs(
