@@ -195,7 +195,9 @@ def _intervals(
 ) -> tuple[dict[str, Resampled], list[str]]:
     """By tag, for the runs that can be paired with the first. Also notes for the reader."""
     (first, (first_run, first_name)), *others = scored.items()
-    resampled, notes, spec = {}, [], None
+    resampled: dict[str, Resampled] = {}
+    notes: list[str] = []
+    spec: DataSpec | None = None
     protocol = first_run.results[first_name]["protocol"]
     for tag, (run, name) in others:
         try:

@@ -50,6 +50,8 @@ def match(dataset: Dataset, detections: Detections, protocol: Protocol) -> Match
         found = best_of_each(detections, dense, protocol.per_image_and_class)
     else:
         found = verified(dataset, detections)
+    if protocol.family == "lvis":  # which never sees a detection of no area
+        found = found[found.boxes[:, 2:].prod(axis=1) > 0]
     found = found[np.lexsort([ids[found.images], -found.scores])]  # ties go as in the scorer
     found.scores = found.scores.astype(float)  # as the true boxes will hold them
 

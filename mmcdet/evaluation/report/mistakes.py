@@ -64,7 +64,8 @@ class Mistakes:
         mistakes: Detections,
         explain: Callable[[Detections], str],
     ) -> Gallery:
-        pictures, fault = [], None
+        pictures: list[Picture] = []
+        fault: UnreadableImage | None = None
         for mistake in _varied(mistakes):
             try:
                 picture = read_record_image(self.dataset, self.dataset.records[mistake.images[0]])
@@ -89,7 +90,7 @@ class Mistakes:
         if other >= MATCH_IOU > own:
             cause = f"it was taken for {other_name}"
         elif miss.scores[0] > -np.inf:
-            cause = f"its box scores {miss.scores[0]:.2f}, which is under the threshold"
+            cause = f"its box scores only {miss.scores[0]:.3f}"
         elif own >= NEAR_IOU:
             cause = "the nearest find fits badly, or counts for another object"
         else:

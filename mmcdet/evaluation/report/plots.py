@@ -6,7 +6,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ MOST_POINTS, MOST_DOTS = 300, 30
 MOST_FAINT_CURVES = 100
 WIDTH = 11.5  # inches, as are the margins
 LEFT, RIGHT, TOP, BOTTOM = 0.65, 0.15, 0.35, 0.5
-STYLE = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # the browser sets the text, and has fonts for every script
     "svg.hashsalt": "mmcdet",  # the same ids each time
     "text.parse_math": False,
@@ -62,7 +62,7 @@ def precision_recall_plot(
             ]
             axes.legend(lines, [*map(shortened, own)], loc="upper left", bbox_to_anchor=(1, 1))
             axes.set(title=title, xlabel="Recall, %", ylabel="Precision, %", xlim=(0, 100))
-            top = 100 if own is means else max(10, *map(max, own.values()))  # or they lie flat
+            top = 100 if own is means else np.max([*own.values()], initial=10)  # or they lie flat
             axes.set(ylim=(-0.02 * top, 1.02 * top))
 
     return _svg(draw, len(panels), columns=2, height=3.3, right=2.2)
