@@ -40,13 +40,9 @@ COMMANDS = {
 
 
 def run_as_program() -> None:
-    """The imports make millions of lasting objects. The collector would walk them again and again,
-    and once more on leaving, which together is a quarter of a short command's time."""
+    """The imports make millions of lasting objects, which the collector would keep walking."""
     gc.set_threshold(200_000)
-    try:
-        main()
-    finally:
-        gc.freeze()
+    main()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mmcdet.cli.evaluate import _name_or_mapping
-from mmcdet.cli.process import class_list, prepare_process
+from mmcdet.cli.process import class_list, name_or_mapping, prepare_process
 from mmcdet.utils.errors import UserError
 
 
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     labels = parser.add_mutually_exclusive_group()
     labels.add_argument(
         "--dataset",
-        type=_name_or_mapping,
+        type=name_or_mapping,
         metavar="NAME",
         help="the test set, as for `mmcdet eval`, where its labels are not found",
     )

@@ -3,15 +3,13 @@
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from mmcdet.cli.process import (
     add_launch_arguments,
     add_overrides,
     add_weights,
     class_list,
+    name_or_mapping,
     run_on_all_ranks,
 )
 
@@ -24,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument(
         "--dataset",
         action="append",
-        type=_name_or_mapping,
+        type=name_or_mapping,
         metavar="NAME",
         help="such as ovcoco_val, or a YAML mapping of files; one with captions scores a teacher",
     )
@@ -40,13 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the scores in the folder")
     add_launch_arguments(parser)
     add_overrides(parser)
-
-
-def _name_or_mapping(text: str) -> Any:
-    try:
-        return yaml.safe_load(text) if text.startswith("{") else text
-    except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError(f"not a YAML mapping: {error}") from error
 
 
 def run(args: argparse.Namespace) -> None:

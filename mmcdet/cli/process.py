@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
+
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import NO_ROOM
 from mmcdet.utils.hub import DEFAULT_WEIGHTS, is_pretrained
@@ -65,6 +67,13 @@ class StoreOnce(argparse.Action):
 
 def class_list(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def name_or_mapping(text: str) -> Any:
+    try:
+        return yaml.safe_load(text) if text.startswith("{") else text
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"not a YAML mapping: {error}") from error
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

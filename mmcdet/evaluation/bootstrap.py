@@ -3,6 +3,7 @@
 Shapes: S resamplings, I images, K classes, N detections of a class.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,30 @@ from mmcdet.evaluation.scoring import CROWDED_PAIRS, loose_matches, matched_colu
 
 RESAMPLINGS = 1000
 RECALLS = np.linspace(0, 1, 101)
+
+
+@dataclass
+class Figure:
+    value: float
+    resampled: np.ndarray | None  # over the test images
+    lowest: float = 0.0  # that it could be
+
+    @property
+    def interval(self) -> list[float]:
+        """Centred on the value: repeated images raise AP's precision envelope, and so its mean."""
+        if self.resampled is None:
+            return []
+        errors = self.resampled - np.nanmean(self.resampled)
+        return (self.value + np.nanpercentile(errors, [2.5, 97.5])).clip(self.lowest, 100).tolist()
+
+    def __sub__(self, other: "Figure") -> "Figure":
+        if self.resampled is None or other.resampled is None:
+            return Figure(self.value - other.value, None)
+        return Figure(self.value - other.value, self.resampled - other.resampled, -100)
+
+    def __format__(self, style: str) -> str:
+        interval = ", ".join(format(end, style) for end in self.interval)
+        return format(self.value, style) + (f" [{interval}]" if interval else "")
 
 
 def resampling_weights(num_images: int, count: int = RESAMPLINGS) -> np.ndarray:

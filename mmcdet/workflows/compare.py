@@ -13,13 +13,13 @@ from mmcdet.config import flatten, load_config
 from mmcdet.data.builtin.catalog import DataSpec, resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.evaluation import bootstrap
+from mmcdet.evaluation.bootstrap import Figure
 from mmcdet.evaluation.detections import read_predictions
 from mmcdet.evaluation.evaluate import HEADLINE
 from mmcdet.evaluation.file_names import RESULTS, prediction_files, recognise_scores
 from mmcdet.evaluation.protocols import COCO_DETECTIONS
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import read_json, read_text
-from mmcdet.workflows.reproduce.render import Figure
 from mmcdet.workflows.run_folder import CONFIG, START
 
 CLASSES_SHOWN = 8

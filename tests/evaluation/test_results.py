@@ -51,7 +51,8 @@ def test_the_protocol_says_which_model_answered(start, scene_specs, tmp_path):
     boxes, val = scene_specs["demo_boxes"], scene_specs["demo_val"]
     data = ["--boxes", boxes.boxes, "--images", boxes.images, "--output", str(tmp_path)]
     data += ["--val-boxes", val.boxes, "--val-images", val.images]
-    main(["train", "--weights", str(start), *data, *words(SHORT | {"TEST.DTYPE": "bfloat16"})])
+    settings = SHORT | {"TEST.DTYPE": "bfloat16", "TEST.KEEP_BEST": False}
+    main(["train", "--weights", str(start), *data, *words(settings)])
     protocol = json.loads((tmp_path / "results.json").read_text())["val"]["protocol"]
     assert "circle" in protocol["answered_by"]["this"]
     assert set(val.novel) <= set(protocol["answered_by"]["earlier"])

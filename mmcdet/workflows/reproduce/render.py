@@ -5,43 +5,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from mmcdet.data.builtin.catalog import resolve_spec
-from mmcdet.evaluation.bootstrap import RESAMPLINGS, resampled_ap50, resampling_weights
+from mmcdet.evaluation.bootstrap import RESAMPLINGS, Figure, resampled_ap50, resampling_weights
 from mmcdet.evaluation.detections import read_predictions
 from mmcdet.utils.files import read_json, replacing
 from mmcdet.workflows.reproduce.jobs import Cell
 from mmcdet.workflows.reproduce.tables import Column, Row, Table
 
 Cells = Mapping[tuple[str, str], Cell | None]  # by the names of the row and the column
-
-
-@dataclass
-class Figure:
-    value: float
-    resampled: np.ndarray | None  # over the test images
-    lowest: float = 0.0  # that it could be
-
-    @property
-    def interval(self) -> list[float]:
-        """Centred on the value: repeated images raise AP's precision envelope, and so its mean."""
-        if self.resampled is None:
-            return []
-        errors = self.resampled - np.nanmean(self.resampled)
-        return (self.value + np.nanpercentile(errors, [2.5, 97.5])).clip(self.lowest, 100).tolist()
-
-    def __sub__(self, other: "Figure") -> "Figure":
-        if self.resampled is None or other.resampled is None:
-            return Figure(self.value - other.value, None)
-        return Figure(self.value - other.value, self.resampled - other.resampled, -100)
-
-    def __format__(self, style: str) -> str:
-        interval = ", ".join(format(end, style) for end in self.interval)
-        return format(self.value, style) + (f" [{interval}]" if interval else "")
 
 
 def measure(cells: Cells) -> dict[tuple[str, str], Figure]:
