@@ -63,7 +63,8 @@ def _fit_owl(cfg: CfgNode, amounts: Amounts, kind: str) -> Settings:
         "STAGE.blocks.SOLVER.MAX_ITER": steps,
     }
     if kind == "cpu":  # a mirror image takes its own pass through the trunk
-        settings["INPUT.RANDOM_FLIP"] = "horizontal" if count <= MOST_FLIPPED else "none"
+        flip = "horizontal" if count <= MOST_FLIPPED else "none"
+        settings["STAGE.heads.INPUT.RANDOM_FLIP"] = flip
     elif count >= MANY_IMAGES:
         settings["STAGE.blocks.MODEL.OWL.TUNED_BLOCKS"] = cfg.MODEL.OWL.LAYERS
     return settings

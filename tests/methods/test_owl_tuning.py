@@ -173,6 +173,12 @@ def test_as_much_is_tuned_as_the_data_and_the_device_bear(amounts, device, stage
     assert settings.get("STAGE.blocks.MODEL.OWL.TUNED_BLOCKS", 4) == blocks
 
 
+def test_each_captioned_picture_passes_the_trunk_once(command, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMCDET_CACHE", str(tmp_path / "cache"))
+    main(command(tmp_path / "run", *data["captions"], "SOLVER.MAX_ITER", 4, "MODEL.DEVICE", "cpu"))
+    assert len(list(tmp_path.rglob("*.features"))) == 20
+
+
 def test_tuned_blocks_leave_other_classes_to_the_start_model(command, data, tiny_owls, tmp_path):
     blocks = ["STAGES", "[blocks]", "SOLVER.MAX_ITER", 3, "MODEL.OWL.TUNED_BLOCKS", 1]
     main(command(tmp_path, *data["boxes"], *blocks, "TEST.KEEP_BEST", False))
