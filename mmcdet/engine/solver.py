@@ -30,7 +30,7 @@ def rate_schedule(solver: CfgNode, num_steps: int) -> Callable[[int], float]:
     scheduler = build_lr_scheduler(stock, torch.optim.SGD([torch.zeros(())], lr=1.0))
 
     def factor(step: int) -> float:
-        scheduler.last_epoch = step
+        scheduler.last_epoch = min(step, stock.SOLVER.MAX_ITER - 1)
         return scheduler.get_lr()[0]
 
     return factor

@@ -130,10 +130,10 @@ def test_training_keeps_the_splits_of_a_data_yaml(tmp_path, settings, train, val
 
 def test_a_data_yaml_that_validates_on_its_training_pictures_gets_some_held_out(tmp_path):
     lay_out(tmp_path, {"data.yaml": f"{NAMES}train: images\nval: images"})
-    for stem in "abc":
+    for stem in "abcdefghij":
         lay_out(tmp_path, {f"images/{stem}.jpg": PICTURE, f"labels/{stem}.txt": ROW})
     train, val = splits_of(tmp_path, "data.yaml", "images")
-    assert (len(val), sorted(train + val)) == (1, list("abc"))
+    assert (len(val), sorted(train + val)) == (2, list("abcdefghij"))
 
 
 @pytest.mark.parametrize("boxes", ["Annotations", "."])

@@ -54,7 +54,7 @@ if __name__ == "__main__":
 IMPATIENT = """
 import datetime, sys
 from mmcdet.cli import main
-from mmcdet.engine import distributed
+from mmcdet.utils import distributed
 distributed.HEARTBEAT, distributed.SILENCE = (datetime.timedelta(seconds=n) for n in (0.5, 10))
 if __name__ == "__main__":
     main(sys.argv[1:])

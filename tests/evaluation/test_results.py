@@ -183,6 +183,7 @@ def test_a_models_caps_follow_crowded_data(config, start, tmp_path, way):
         main(["eval", "--weights", str(start), *data, "--output", str(output), *sizes])
     else:
         entry = json.dumps([{"boxes": str(boxes), "images": str(tmp_path)}])
+        data += ["--val-boxes", str(boxes), "DATALOADER.DROP_TEST_PICTURES", "false"]
         train(config, output, *(data if way == "own files" else ["DATASETS.TEST", entry]), *sizes)
         found = Detector.load(output / "model_final.pth")(pixels[0], ["circle"], 0)
         assert 120 < len(found) <= 240

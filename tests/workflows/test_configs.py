@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_MODELS
+from conftest import TINY_FPN, TINY_MODELS
 from detectron2.config import CfgNode
 from torch.testing import assert_close
 
@@ -73,6 +73,8 @@ def take_a_step(tiny_settings, tiny_clip):
             settings |= TINY_MODELS["quick/coco_mini_best.yaml"]
         else:
             settings["MODEL.TIMM.OPTIONS"] = ["channels", [16, 16, 16, 16]]
+        if cfg.MODEL.BACKBONE.NAME == "build_resnet_fpn_backbone":  # it takes no toy depth
+            settings |= TINY_FPN
         cfg = with_overrides(
             cfg, as_overrides(settings | {"OUTPUT_DIR": "", "SOLVER.MIXING": "together"})
         )
