@@ -176,7 +176,7 @@ MODEL:
     FIT_VECTORS: false  # before the first step, fit the classes' vectors to up to 256 pictures
     TUNE_HEADS: false
     TUNED_BLOCKS: 0  # the last so many of the trunk
-    LR_FACTORS: {VECTORS: 5.0, CLASS_HEAD: 0.25, BLOCKS: 0.1}  # the box head's is 1
+    LR_FACTORS: {VECTORS: 5.0, WORDS: 15.0, CLASS_HEAD: 0.25, BLOCKS: 0.1}  # the box head's is 1
     NUM_REGIONS: 30  # of a captioned picture
     PRE_NMS_TOPK_TEST: 2000
     NMS_THRESH_TEST: 0.5

@@ -2,6 +2,8 @@
 
 import json
 import statistics
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -21,6 +23,13 @@ from mmcdet.text.concepts import Concept, Mention
 from mmcdet.text.names import find_name
 
 CUDA = "cuda"
+ON_RANKS = """
+import sys, mmcdet, torch
+config, output, backend = sys.argv[1:]
+if backend:
+    torch.distributed.init_process_group(backend)
+mmcdet.train(config, output=output, overrides={"SOLVER.AMP.ENABLED": False})
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -136,3 +145,48 @@ def test_a_compiled_step_gives_the_eager_ones_losses(tiny_config_file, monkeypat
         first_gradients(config, "MODEL.DEVICE", CUDA, "SOLVER.COMPILE", on) for on in (False, True)
     )
     assert compiled[0] == pytest.approx(eager[0], rel=1e-3)
+
+
+def test_owl_is_taught_on_own_files_and_by_examples(tiny_owls, scene_specs, tmp_path):
+    skip_without_cuda()
+    boxes, captions, val = (scene_specs[f"demo_{name}"] for name in ("boxes", "captions", "val"))
+    settings = {"MODEL.DEVICE": CUDA, "STAGES": ["captions", "vectors", "heads", "blocks"]}
+    settings |= {"SOLVER.MAX_ITER": 4, "SOLVER.EMA_DECAY": 0.9, "TEST.EVAL_PERIOD": 3}
+    run = mmcdet.train(
+        weights=tiny_owls["owlv2"],
+        boxes=boxes.boxes,
+        images=boxes.images,
+        captions=captions.captions,
+        caption_images=captions.images,
+        val_boxes=val.boxes,
+        val_images=val.images,
+        output=tmp_path / "run",
+        overrides=settings,
+    )
+    assert run.results["val"]["protocol"]["images"] == 5
+    picture = f"{val.images}/0001.png"
+    classes = {"my part": [(picture, (10, 10, 50, 50))], "circle": None, "cat": None}
+    ours, wanted = (
+        mmcdet.Detector.load(tmp_path / "run/heads/last.pth", device, ["TEST.DTYPE", "float32"])(
+            picture, classes, 0
+        )
+        for device in (CUDA, "cpu")
+    )
+    np.testing.assert_allclose(ours.scores[:10], wanted.scores[:10], atol=0.01)
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [(1, ""), (2, "gloo")])
+def test_ranks_train_and_score(ranks, backend, tiny_config_file, tmp_path):
+    """NCCL refuses two ranks on one card, so those talk over gloo."""
+    config = tiny_config_file(
+        STAGES=["boxes"], DATASETS__TEST_CAPTIONS=[], MODEL__DEVICE=f"{CUDA}:0"
+    )
+    skip_without_cuda()
+    (tmp_path / "script.py").write_text(ON_RANKS)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
+    arguments = [tmp_path / "script.py", config, tmp_path / "ranks", backend]
+    subprocess.run([sys.executable, *torchrun, *arguments], check=True)
+    mmcdet.train(config, output=tmp_path / "alone", overrides={"SOLVER.AMP.ENABLED": False})
+    divided, alone = (read_metrics(tmp_path / name)[0] for name in ("ranks", "alone"))
+    for key in ("total_loss", "gradient_norm"):
+        assert divided[key] == pytest.approx(alone[key], rel=0.02)

@@ -31,7 +31,7 @@ TEST:
 STAGES: [captions, vectors, heads, blocks]
 STAGE:
   captions:
-    SOLVER: {SOURCES: [captions], MAX_ITER: 200, BASE_LR: 0.003, WEIGHT_DECAY: 3}
+    SOLVER: {SOURCES: [captions], MAX_ITER: 200}
     INPUT.RANDOM_FLIP: none
   vectors:  # fitted in memory, so it takes no step
     MODEL.OWL.FIT_VECTORS: true

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.utils.events import EventStorage
 
@@ -125,11 +126,27 @@ class _Loop:
 
     def score_if_due(self) -> None:
         if self._is_score_due():
-            distributed.wait_for_all()  # for the save
-            start = time.perf_counter()
-            scores = self.validate(self.trainer.step)
-            if self.progress and self.trainer.step:
-                self.progress.write_scores(self.trainer.step, scores, time.perf_counter() - start)
+            _score(self.validate, self.trainer.step, self.progress)
+
+
+def score_finished_stage(cfg: CfgNode, offset: int, num_steps: int, validate: Validate) -> None:
+    """If a run was stopped between the stage's last save and the scores that were due then."""
+    if not (cfg.TEST.EVAL_PERIOD and cfg.DATASETS.TEST and num_steps):
+        return
+    with contextlib.ExitStack() as stack:
+        progress = None
+        if distributed.is_main():
+            progress = stack.enter_context(Progress(cfg, "", offset, num_steps, num_steps))
+        if not distributed.gather(progress and progress.is_scored)[0]:
+            _score(validate, num_steps, progress)
+
+
+def _score(validate: Validate, step: int, progress: Progress | None) -> None:
+    distributed.wait_for_all()  # for the save
+    start = time.perf_counter()
+    scores = validate(step)
+    if progress and step:
+        progress.write_scores(step, scores, time.perf_counter() - start)
 
 
 def _stop(stop_signal: int, step: int) -> None:

@@ -1,6 +1,6 @@
 """From gradients to new weights: the optimiser, its schedule, clipping and mixed precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -124,11 +124,13 @@ def _parameter_groups(settings: CfgNode, method: Method) -> list[dict[str, Any]]
             if weight.requires_grad:
                 kind = (part_of.get(module), isinstance(module, NORMS))
                 groups.setdefault(kind, []).append(weight)
+    decays = settings.WEIGHT_DECAY, settings.WEIGHT_DECAY_NORM
+    own_decays: Mapping[Any, float] = method.weight_decays
     return [
         {
             "params": weights,
             "lr": settings.BASE_LR * (1 if part is None else parts[part]),
-            "weight_decay": settings.WEIGHT_DECAY_NORM if is_norm else settings.WEIGHT_DECAY,
+            "weight_decay": own_decays.get(part, decays[is_norm]),
         }
         for (part, is_norm), weights in groups.items()
     ]

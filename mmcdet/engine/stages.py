@@ -17,7 +17,7 @@ from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.files.listing import some_of
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
-from mmcdet.engine.loop import train_stage
+from mmcdet.engine.loop import score_finished_stage, train_stage
 from mmcdet.engine.trackers import check_trackers
 from mmcdet.engine.trainer import Trainer, edited_datasets, plan_steps
 from mmcdet.methods.base import method_class
@@ -115,7 +115,7 @@ def run_stages(
                 functools.partial(validate, stage),
             )
             train_stage(trainer, stage.checkpoint, stage.offset, title, hooks, score)
-            if words := set(trainer.method.taught_vectors() or ()) - {*stage.data.class_names}:
+            if words := set(trainer.taught_vectors() or ()) - {*stage.data.class_names}:
                 logger.info("The captions taught %d words: %s", len(words), some_of(sorted(words)))
             del trainer, checkpoint  # evaluation needs the memory
         elif edited := edited_datasets(Checkpoint.read(stage.checkpoint), stage.data):
@@ -124,6 +124,10 @@ def run_stages(
                 "Train again with --overwrite.",
                 *(", ".join(edited), stage.name),
             )
+        is_latest = not any(later.checkpoint.exists() for later in stages[index + 1 :])
+        if is_finished and distributed.gather(is_latest)[0]:
+            score = functools.partial(validate, stage)
+            score_finished_stage(stage.cfg, stage.offset, stage.num_steps, score)
         # Now, as scoring may fail. A finished run's file stays, with the threshold fitted to it.
         is_current = is_finished and stage.final_model.exists()
         if stage is stages[-1] and distributed.is_main() and not is_current:

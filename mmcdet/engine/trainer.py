@@ -32,6 +32,7 @@ from mmcdet.modeling.compiling import compile_parts
 from mmcdet.modeling.detector import build_detector
 from mmcdet.text.encoders import build_text_encoder
 from mmcdet.text.name_vectors import NameVectors
+from mmcdet.text.names import normalize_name
 from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.seeds import derive_seed
@@ -110,7 +111,9 @@ class Trainer:
         # Detic spelt its names otherwise, and its classifier was trained on those vectors.
         vectors = NameVectors.of(encoder, start.stored_vectors(cfg) if start else {})
         detector.to(device).set_training_vocabulary(names, vectors)
-        cache_features_on_disk(detector)
+        # An augmented picture is never seen again.
+        repeats = not any(source.make_sample.augmentations for source in self.data.sources)
+        cache_features_on_disk(detector, write=repeats)
 
         method = build_method(cfg, detector, encoder, self.data.concepts)
         if unsupported := set(cfg.SOLVER.SOURCES) - method.objectives.keys():
@@ -230,6 +233,13 @@ class Trainer:
                 f"DATALOADER.MAX_UNREADABLE_SHARE ({limit}) allows. The last: {messages[-1]}"
             )
 
+    def taught_vectors(self) -> dict[str, torch.Tensor] | None:
+        """A caption's word never replaces what an earlier run has learned from boxes."""
+        if (taught := self.method.taught_vectors()) is None:
+            return None
+        boxed, own = set(map(normalize_name, self.saw["boxes"])), set(self.data.class_names)
+        return {name: row for name, row in taught.items() if name in own or name not in boxed}
+
     def save(self, path: Path) -> None:
         if distributed.is_main():
             with self.average.in_place() as unaveraged:
@@ -251,7 +261,7 @@ class Trainer:
         }
         method = self.method
         student = student_content(
-            self.cfg, method.detector, self.saw, method.text_encoder, method.taught_vectors()
+            self.cfg, method.detector, self.saw, method.text_encoder, self.taught_vectors()
         )
         write_checkpoint(path, student | {"earlier": self.earlier, "training": training})
 

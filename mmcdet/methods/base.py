@@ -102,6 +102,7 @@ class Method(nn.Module):
         self.extras = nn.ModuleDict()  # trained, but not part of the final model
         self.objectives: dict[str, Objective[Any]] = {}  # by source
         self.rate_factors: dict[nn.Module, float] = {}  # of parts that learn faster or slower
+        self.weight_decays: dict[nn.Module, float] = {}  # of those parts, if not the solver's
 
     def train(self, mode: bool = True) -> "Method":
         super().train(mode)

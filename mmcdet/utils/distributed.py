@@ -3,6 +3,7 @@
 No gradient flows through any of these functions.
 """
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -21,6 +22,7 @@ import torch.distributed as dist
 # good. Gloo's threads would still be running when Python exits, which now and then aborts a rank.
 import torch.distributed.nn
 import torch.multiprocessing
+from detectron2.utils import comm
 
 from mmcdet.utils.errors import UserError
 
@@ -44,7 +46,11 @@ def world_size() -> int:
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+    """Detectron2's launcher sets no variable, but has chosen the device."""
+    if not dist.is_initialized():
+        return 0
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return int(os.environ.get("LOCAL_RANK", chosen))
 
 
 def is_main() -> bool:
@@ -129,10 +135,13 @@ def launch(
     num_machines: int = 1,
     machine_rank: int = 0,
     url: str = "auto",
+    is_last_call: bool = True,
 ) -> None:
-    """Run `main` in every rank: those that torchrun has started, or as many as are asked for."""
-    if dist.is_torchelastic_launched():
-        _run_rank(int(os.environ["LOCAL_RANK"]), main)
+    """Run `main` in every rank: those that are there already, or as many as are asked for."""
+    if dist.is_initialized():  # by Detectron2's launcher, by the program, or by an earlier call
+        _run_in_group(main)
+    elif dist.is_torchelastic_launched():
+        _run_rank(int(os.environ["LOCAL_RANK"]), main, is_last_call)
     elif ranks_per_machine * num_machines == 1:
         main()
     elif url == "auto" and num_machines > 1:
@@ -166,7 +175,7 @@ def _wait_for(ranks: Any) -> None:
 def _run_spawned(
     local: int, main: Callable[[], None], url: str, per_machine: int, machines: int, machine: int
 ) -> None:
-    os.environ["LOCAL_RANK"] = str(local)
+    os.environ.update(LOCAL_RANK=str(local), LOCAL_WORLD_SIZE=str(per_machine))
     torch.set_num_threads(max(torch.get_num_threads() // per_machine, 1))
     size, index = per_machine * machines, machine * per_machine + local
     try:
@@ -180,13 +189,28 @@ def _run_spawned(
     _run_rank(local, main, store=store, rank=index, world_size=size)
 
 
-def _run_rank(local: int, main: Callable[[], None], **meeting: Any) -> None:
+def _run_rank(
+    local: int, main: Callable[[], None], is_last_call: bool = True, **meeting: Any
+) -> None:
     if local < torch.cuda.device_count():
         torch.cuda.set_device(local)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=STEP_TIME, **meeting)
+    # Hooks and evaluators talk through Detectron2's `comm`, which takes no group of two backends.
+    comm._get_global_gloo_group = lambda: _channels["main"]
+    if world_size() % (per_machine := int(os.environ["LOCAL_WORLD_SIZE"])) == 0:
+        comm._LOCAL_PROCESS_GROUP = dist.new_subgroups(per_machine, backend="gloo")[0]
+    _run_in_group(main)
+    if is_last_call:
+        _leave()
+    else:  # a second group could find the first one's addresses in torchrun's store
+        atexit.register(_leave)
+
+
+def _run_in_group(main: Callable[[], None]) -> None:
     for name, timeout in (("main", PATIENCE), ("ahead", STEP_TIME), ("heartbeat", SILENCE)):
-        _channels[name] = dist.new_group(timeout=timeout, backend="gloo")
+        if name not in _channels:
+            _channels[name] = dist.new_group(timeout=timeout, backend="gloo")
     is_ending = threading.Event()
     heart = threading.Thread(target=_beat, args=[is_ending], daemon=True)
     heart.start()
@@ -196,8 +220,13 @@ def _run_rank(local: int, main: Callable[[], None], **meeting: Any) -> None:
     finally:
         is_ending.set()
     heart.join()
+
+
+def _leave() -> None:
     _channels.clear()
-    dist.destroy_process_group()
+    comm._LOCAL_PROCESS_GROUP = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _beat(is_ending: threading.Event) -> None:

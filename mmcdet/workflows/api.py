@@ -73,7 +73,7 @@ def train(
         folder = Path(cfg.OUTPUT_DIR)
         runs.append(Run(folder, read_json(folder / "results.json")))
 
-    distributed.launch(on_each_rank)
+    distributed.launch(on_each_rank, is_last_call=False)
     return runs[0]
 
 
@@ -95,7 +95,7 @@ def evaluate(
         with _as_a_command():
             results.update(distributed.gather(run_evaluation(chosen, evaluators))[0])
 
-    distributed.launch(on_each_rank)
+    distributed.launch(on_each_rank, is_last_call=False)
     return results
 
 

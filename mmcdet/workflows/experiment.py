@@ -27,7 +27,6 @@ from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import write_json
 from mmcdet.workflows.run_folder import (
-    START,
     claim_run_folder,
     has_checkpoints,
     record_config,
@@ -109,8 +108,8 @@ def _train_and_score(
         record_config(cfg)
     scores = RunScores(stages, evaluators)
     chooses = cfg.TEST.KEEP_BEST and all(stage.cfg.DATASETS.TEST for stage in stages)
-    if chooses and scores.has_start():
-        scores.recall(START)
+    if chooses:
+        scores.add_start()
     for stage in run_stages(stages, hooks, scores.validate):
         (scores.evaluation if stage is stages[-1] else scores.recall)(stage.name)
     kept = scores.best() if chooses else stages[-1].name

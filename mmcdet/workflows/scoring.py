@@ -53,12 +53,18 @@ class RunScores:
         self.results: dict[str, Any] = {}  # as in each one's results.json
         self.evaluations: dict[str, Evaluation] = {}  # those that this process has made
 
-    def has_start(self) -> bool:
-        if (self.folder / START / "results.json").exists():  # its weights may be gone by now
-            return True
+    def add_start(self) -> None:
+        """If the run starts from a detector. Old scores count only once training has begun from it,
+        and its weights may be gone by then."""
+        has_begun = any(stage.checkpoint.exists() for stage in self.stages.values())
+        if distributed.gather(has_begun and (self.folder / START / "results.json").exists())[0]:
+            self.recall(START)
+            return
         with distributed.one_rank_first():
             weights = self.first.MODEL.WEIGHTS
-            return bool(weights) and read_imagenet_weights(weights) is None
+            is_detector = bool(weights) and read_imagenet_weights(weights) is None
+        if is_detector:
+            self.evaluation(START)
 
     def weights_of(self, name: str) -> str | Path:
         return self.first.MODEL.WEIGHTS if name == START else self.stages[name].checkpoint

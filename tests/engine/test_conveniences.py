@@ -75,15 +75,15 @@ def test_the_average_is_what_is_saved_and_leaves_the_training_alone(config, tmp_
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("broken", ["take_step", "validate"])
-def test_resuming_is_exact_with_all_three(config, broken, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("broken", "call"), [("take_step", 4), ("validate", 2), ("validate", 3)])
+def test_resuming_is_exact_with_all_three(config, broken, call, tmp_path, monkeypatch):
     whole = mmcdet.train(config, output=tmp_path / "whole", overrides=ALL_THREE)
     owner = Trainer if broken == "take_step" else scoring.RunScores
     original, calls = getattr(owner, broken), []
 
     def failing(*arguments):
         calls.append(None)
-        if len(calls) == (4 if broken == "take_step" else 2):
+        if len(calls) == call:
             raise MemoryError
         return original(*arguments)
 
@@ -111,6 +111,33 @@ def test_two_ranks_score_along_the_way_as_one_does(config, tmp_path):
     subprocess.run([sys.executable, "-m", "mmcdet", *command, *words], check=True)
     assert_close(weights_of(one.weights), weights_of(tmp_path / "two/model_final.pth"))
     assert sum("demo_val/AP" in row for row in read_metrics(tmp_path / "two")) == 3
+
+
+SCRIPT = """
+import json, sys, mmcdet, torch
+from detectron2.utils import comm
+
+class Ranks:
+    reset = process = lambda *_: None
+    def evaluate(self):
+        return {"ranks": comm.all_gather(comm.get_rank())}
+
+if sys.argv[3] == "the script":
+    torch.distributed.init_process_group("gloo")
+run = mmcdet.train(sys.argv[1], output=sys.argv[2], overrides={"SOLVER.MAX_ITER": 1})
+data = mmcdet.load_config(sys.argv[1]).DATASETS.TEST
+again = mmcdet.evaluate(run.weights, data, output=run.folder / "again", evaluators=[Ranks()])
+assert again["demo_val"]["bbox"] == run.results["demo_val"]["bbox"]
+assert again["demo_val"]["evaluators"] == {"ranks": [0, 1]}
+"""
+
+
+@pytest.mark.parametrize("grouped_by", ["mmcdet", "the script"])
+def test_a_script_trains_and_evaluates_on_two_ranks(config, grouped_by, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    arguments = [tmp_path / "script.py", config, tmp_path / "run", grouped_by]
+    subprocess.run([sys.executable, *torchrun, *arguments], check=True)
 
 
 @pytest.mark.parametrize(

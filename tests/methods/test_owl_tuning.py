@@ -177,6 +177,9 @@ def test_each_captioned_picture_passes_the_trunk_once(command, data, tmp_path, m
     monkeypatch.setenv("MMCDET_CACHE", str(tmp_path / "cache"))
     main(command(tmp_path / "run", *data["captions"], "SOLVER.MAX_ITER", 4, "MODEL.DEVICE", "cpu"))
     assert len(list(tmp_path.rglob("*.features"))) == 20
+    jitter = ["INPUT.CAPTION_AUGMENTATIONS", "[torchvision.RandomPhotometricDistort]"]
+    main(command(tmp_path / "jitter", *data["captions"], "SOLVER.MAX_ITER", 1, *jitter))
+    assert len(list(tmp_path.rglob("*.features"))) == 20
 
 
 def test_tuned_blocks_leave_other_classes_to_the_start_model(command, data, tiny_owls, tmp_path):
@@ -206,6 +209,35 @@ def test_captions_alone_teach_new_words_and_leave_known_ones(
         for name, changes in (("star", is_taught), ("cat", False)):
             before, after = (own(data["picture"], [name], 0).scores for own in (start, tuned))
             assert (abs(before[0] - after[0]) > 1e-5) == changes
+
+
+def test_captions_leave_a_class_that_boxes_taught(run, command, data, tmp_path, every_word_is_new):
+    words = command(tmp_path, *data["captions"], "SOLVER.MAX_ITER", 3, "--novel", "star (shape)")
+    words[2] = str(run / "model_final.pth")
+    main(words)
+    before, after = (Detector.load(folder / "model_final.pth") for folder in (run, tmp_path))
+    for name, is_same in (("circle", True), ("star (shape)", False)):
+        old, new = (own(data["picture"], [name], 0).scores[0] for own in (before, after))
+        assert (old == new) == is_same
+
+
+def test_only_the_words_decay_in_the_captions_stage(command, data, tiny_owls, tmp_path):
+    main(command(tmp_path, *data["captions"], "SOLVER.MAX_ITER", 3, "MODEL.OWL.TUNE_HEADS", True))
+    tuned, start = (
+        Detector.load(weights).model.heads.box_head.state_dict()
+        for weights in (tmp_path / "model_final.pth", tiny_owls["owlv2"])
+    )
+    assert_close(tuned, start, rtol=0, atol=0)
+
+
+def test_a_run_that_never_began_leaves_no_scores_behind(command, data, tiny_owls, tmp_path):
+    words = command(tmp_path, *data["boxes"], *data["val"], "STAGES", "[vectors]")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "begin", lambda _: 1 / 0)
+        main(words)
+    words[2] = str(tiny_owls["owlvit"])
+    main(words)
+    assert read(tmp_path / "start-model/results.json")["val"]["protocol"]["weights"] == words[2]
 
 
 def test_a_word_from_captions_outlasts_tuned_heads(command, data, tmp_path, every_word_is_new):

@@ -16,11 +16,13 @@ from mmcdet.modeling.detectors.owl import Owl
 from mmcdet.modeling.detectors.owl_examples import vectors_of_examples
 from mmcdet.text.concepts import ConceptVocabulary, concept_of
 from mmcdet.text.encoders import TextEncoder
+from mmcdet.text.names import normalize_name
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import digest
 
 logger = logging.getLogger(__name__)
 
+WORD_DECAY = 3.0  # towards "object", so that a long run does not fit the pictures by heart
 MOST_CONCEPTS = 1000  # a larger vocabulary is sampled for each step
 MOST_FITTED_PICTURES, MOST_FITTED_PAIRS = 256, 20_000  # pairs of a picture and a class
 
@@ -41,6 +43,7 @@ class OwlTuning(Method):
             raise UserError("OwlTuning needs MODEL.META_ARCHITECTURE Owl and TEXT.TRAINABLE false.")
         super().__init__(detector, text_encoder, concepts)
         owl, sources = cfg.MODEL.OWL, cfg.SOLVER.SOURCES
+        self.asked_names = list(map(str, cfg.CONCEPTS.EXTRA_NAMES))
         self.fits_vectors = owl.FIT_VECTORS and "boxes" in sources
         self.rate_factors = {
             detector.heads.class_head: owl.LR_FACTORS.CLASS_HEAD,
@@ -52,9 +55,10 @@ class OwlTuning(Method):
             self.rate_factors[self.classes] = owl.LR_FACTORS.VECTORS
             self.objectives["boxes"] = BoxObjective.of(cfg, detector, 1.0, self.classes[0])
         if "captions" in sources:
-            asked = {concept_of(str(name)) for name in cfg.CONCEPTS.EXTRA_NAMES}
+            asked = set(map(concept_of, self.asked_names))
             words = Words([name in asked for name in concepts.names], detector.any_object)
             self.extras[f"words_{digest(concepts.names)}"] = words  # of no use to other captions
+            self.rate_factors[words], self.weight_decays[words] = owl.LR_FACTORS.WORDS, WORD_DECAY
             self.objectives["captions"] = WordObjective(
                 detector, words, concepts, owl.NUM_REGIONS, MOST_CONCEPTS
             )
@@ -76,6 +80,9 @@ class OwlTuning(Method):
             rows = words.is_new.nonzero()[:, 0]
             names = [self.concepts.names[row] for row in rows.tolist()]
             taught |= dict(zip(names, words(rows), strict=True))
+        for name in self.asked_names:  # captions say "bow", and the class is "bow (weapon)"
+            if concept_of(name) in taught:
+                taught[normalize_name(name)] = taught[concept_of(name)]
         for vectors in self.classes:
             taught |= dict(zip(self.detector.class_names, vectors.detach(), strict=True))
         return taught

@@ -68,11 +68,18 @@ class FeatureCache(nn.Module):
         maps = {
             name: x[0].permute(1, 2, 0).to(self.stored).contiguous() for name, x in computed.items()
         }
-        if path is not None and self.writes_disk and self._used_bytes < self._limit_bytes:
+        if path is not None and self.writes_disk:
             self._write(path, maps)
         return maps
 
     def _write(self, path: Path, maps: Features) -> None:
+        if self._used_bytes >= self._limit_bytes:
+            logger.warning(
+                "%s is full, so the run is slower. Delete it, or raise MODEL.BACKBONE.CACHE_GB.",
+                path.parent,
+            )
+            self.writes_disk = False
+            return
         content = safetensors.torch.save(maps)
         try:
             with replacing(path) as scratch:

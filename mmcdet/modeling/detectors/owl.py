@@ -34,7 +34,7 @@ from mmcdet.modeling.ops.selection import best_after_nms, top_indices
 from mmcdet.modeling.regions import Regions
 from mmcdet.utils.errors import UserError
 
-ANY_OBJECT = ("object", "animal", "thing")
+ANY_OBJECT = ("an object", "an animal", "a thing")  # spelt unlike any name that could be taught
 GRID_EPS = 1e-4
 
 
