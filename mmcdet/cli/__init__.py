@@ -43,7 +43,6 @@ def run_as_program() -> None:
     """The imports make millions of lasting objects, which the collector would keep walking."""
     gc.set_threshold(200_000)
     main()
-    gc.freeze()  # or it walks them all again at exit, for most of a second
 
 
 def main(argv: Sequence[str] | None = None) -> None:
