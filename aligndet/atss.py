@@ -30,6 +30,7 @@ from mmcdet.modeling.ops.boxes import (
     BoxCoder,
     centres_of,
     clip_boxes,
+    lie_in,
     paired_giou,
     paired_iou,
     take,
@@ -46,6 +47,11 @@ class Positives:
     mask: torch.Tensor  # (B, P), False in the padding
     owners: torch.Tensor  # (B, P) indices of true boxes
     boxes: torch.Tensor  # (B, P, 4) what each is to predict; in the padding, the anchor itself
+    spared: torch.Tensor | None = None  # (B, A) True for the anchors that are no negatives either
+
+    def sparing(self, logits: torch.Tensor) -> torch.Tensor:
+        """(B, A, K), in which the spared anchors add nothing to a loss."""
+        return logits if self.spared is None else logits.masked_fill(self.spared[..., None], -1e4)
 
 
 @META_ARCH_REGISTRY.register()
@@ -131,15 +137,20 @@ class TextATSS(OpenVocabularyDetector):
         """(B, P) -> (B, P, 4): the boxes that each image's anchors predict."""
         return self.box_coder.decode(take(cells.deltas, anchors), cells.anchors[anchors])
 
-    def match(self, cells: Cells, truth: torch.Tensor) -> Positives:
-        """truth (B, G, 4) is padded with zeros."""
+    def match(
+        self, cells: Cells, truth: torch.Tensor, doubtful: torch.Tensor | None = None
+    ) -> Positives:
+        """truth and doubtful (B, G, 4) are padded with zeros."""
         matches = assign(cells.anchors, cells.level_sizes, truth, self.candidates_per_level)
         most = truth.shape[1] * self.candidates_per_level * len(self.strides)
         anchors = matches.topk(torch.sym_min(most, matches.shape[1])).indices
         owners = take(matches, anchors)
         mask, owners = owners >= 0, owners.clamp(min=0)
         boxes = take(truth, owners).where(mask[..., None], cells.anchors[anchors])
-        return Positives(anchors, mask, owners, boxes)
+        positives = Positives(anchors, mask, owners, boxes)
+        if doubtful is not None:
+            positives.spared = lie_in(centres_of(cells.anchors), doubtful) & (matches < 0)
+        return positives
 
     def alignment_sums(
         self,
@@ -153,7 +164,7 @@ class TextATSS(OpenVocabularyDetector):
 
         A box that is listed several times, with different labels, gives its anchors them all.
         """
-        logits = self.alignment(cells.naming_features, vectors)
+        logits = positives.sparing(self.alignment(cells.naming_features, vectors))
         if asked is not None:
             logits = logits.masked_fill(~asked[:, None], -1e4)
         are_twins = (targets.boxes[:, :, None] == targets.boxes[:, None]).all(dim=3)  # (B, G, G)
@@ -182,8 +193,9 @@ class TextATSS(OpenVocabularyDetector):
         self, images: Images, targets: Targets, class_vectors: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         cells = self.cells(images)
-        positives = self.match(cells, targets.boxes)
-        sums = self.alignment_sums(cells, positives, targets, class_vectors, None)
+        positives = self.match(cells, targets.boxes, targets.doubtful)
+        counted = None if targets.counted_classes is None else targets.counted_classes > 0
+        sums = self.alignment_sums(cells, positives, targets, class_vectors, counted)
         return sums | self.localisation_sums(cells, positives)
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -29,7 +29,11 @@ def spellings(name: str) -> set[str]:
 
 
 class ClassSampler:
-    """For detection data: the classes present, their nearest others, and random ones."""
+    """For detection data: the classes present, their nearest others, and random ones.
+
+    Where most objects have no box, as in LVIS, the nearest names are the likeliest to be in the
+    picture. So the classes that its annotators found to be absent take their place.
+    """
 
     def __init__(self, names: Sequence[str], count: int, nearest_share: float) -> None:
         self.count = count
@@ -45,18 +49,29 @@ class ClassSampler:
 
     @torch.no_grad()
     def __call__(
-        self, texts: Sequence[SampleText], vectors: torch.Tensor
+        self,
+        texts: Sequence[SampleText],
+        vectors: torch.Tensor,
+        looked_for: np.ndarray | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Labels (B, S), and a mask that is False in the padding. Those present come first, in the
         order of their first boxes. `vectors` (K, D) are the classes', and stay on their device."""
         present = [[self.label_of[name] for name in distinct(text.box_names)] for text in texts]
-        # Each class's fixed rank: above all others if it is present, and -1 if it is a synonym.
+        # Each class's fixed rank: highest if it is present, next if it is absent, and -1 if it is
+        # a synonym or was not looked for.
         fixed = np.zeros((len(texts), len(vectors)), np.int64)
-        for row, labels in zip(fixed, present, strict=True):
+        if looked_for is not None:
+            fixed[~looked_for] = -1
+        for row, labels, text in zip(fixed, present, texts, strict=True):
+            absent = [self.label_of[name] for name in text.absent or () if name in self.label_of]
+            row[absent] = 2 * KEY_LIMIT + np.arange(len(absent))
             row[[other for label in labels for other in self.synonyms[label]]] = -1
             row[labels] = 3 * KEY_LIMIT - np.arange(len(labels))
         counts = [max(self.count, len(labels)) for labels in present]
-        nearest = [round(max(self.count - len(own), 0) * self.nearest_share) for own in present]
+        nearest = [
+            round(max(self.count - len(own), 0) * self.nearest_share) * (text.absent is None)
+            for own, text in zip(present, texts, strict=True)
+        ]
         ranks, wanted, num_nearest, seeds = (
             send(values, vectors.device)
             for values in (fixed, counts, nearest, [text.seed for text in texts])

@@ -22,14 +22,16 @@ ALIGNDET:
     PROPOSAL: 1.0  # the learned proposal score's own loss
   DETECTION:
     NUM_CONCEPTS: 150  # per image: those present, and negatives
-    NEAREST_SHARE: 0.5  # of the negatives, those nearest in text space; the rest are random
+    NEAREST_SHARE: 0.5  # of the negatives, those nearest in text space; the rest are random.
+    # Where the data says which classes are absent, as LVIS does, those take the nearest ones' place.
   GROUNDING:
     NUM_CONCEPTS: 100
   CAPTIONS:
     CONCEPTS: [caption, phrases]  # any of: caption, phrases ("a red bus"), nouns ("bus")
     MAX_CONCEPTS: 8
   PROPOSALS:
-    SCORE: !choice [objectness, class, iou, centerness, similarity]  # Table 1a; objectness is o_k
+    # Table 1a. objectness is o_k as printed, in which the text cannot change the ranking.
+    SCORE: !choice [objectness, objectness_by_text, class, iou, centerness, similarity]
     BIAS: 0.0  # b of o_k
     COUNT: 100  # k, Table 1c
     NMS_THRESH: 1.0  # 1: no NMS

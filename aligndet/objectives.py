@@ -52,7 +52,7 @@ class _BoxedObjective(Objective[Questions]):
         labels = [list(map(questions.names[s.position].index, s.text.box_names)) for s in canvas]
         targets = detector.targets(canvas, labels)
         cells = detector.cells(detector.images(canvas))
-        positives = detector.match(cells, targets.boxes)
+        positives = detector.match(cells, targets.boxes, targets.doubtful)
         vectors = F.embedding(questions.ids[rows], questions.vectors)
         sums = detector.alignment_sums(cells, positives, targets, vectors, questions.mask[rows])
         if selector is not None:
@@ -69,9 +69,12 @@ class DetectionObjective(_BoxedObjective):
     proposal_weight: float
 
     def prepare(self, batch: Batch) -> Questions:
-        vectors = batch.embed_names(list(self.sampler.label_of))
+        names = list(self.sampler.label_of)
+        vectors = batch.embed_names(names)
         present = [distinct(text.box_names) for text in batch.texts]
-        return Questions(present, vectors, *self.sampler(batch.texts, vectors))
+        return Questions(
+            present, vectors, *self.sampler(batch.texts, vectors, batch.looked_for(names))
+        )
 
     def encode(self, canvas: Canvas, context: Questions) -> Partial:
         return self._sums(canvas, context, self.selector)

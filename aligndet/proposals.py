@@ -32,6 +32,8 @@ class AnchorRegions(Proposals):
 class ProposalSelector(nn.Module):
     """`objectness` is o_k = sigmoid(W_v f_k + W_t t + b), with t the step's mean concept.
 
+    That text term is one number for all anchors, so it cannot change their ranking. In
+    `objectness_by_text`, it is a learned multiple of each anchor's best w over the step's concepts.
     `class` and `iou` are extra outputs of the box tower. `centerness` and `similarity` need none.
     """
 
@@ -49,31 +51,40 @@ class ProposalSelector(nn.Module):
         self.bias = bias
         self.count = count
         self.nms_threshold = nms_threshold
-        self.is_learned = kind in ("objectness", "class", "iou")
+        self.is_objectness = kind in ("objectness", "objectness_by_text")
+        self.is_learned = self.is_objectness or kind in ("class", "iou")
         if self.is_learned:
-            self.visual = nn.Linear(channels, 1, bias=kind != "objectness")
+            self.visual = nn.Linear(channels, 1, bias=not self.is_objectness)
             # o_k has no learned bias, so the weights themselves make objects start out rare.
             mean = 0 if kind == "iou" else PRIOR_LOGIT / (MEAN_ACTIVATION * channels)
             nn.init.normal_(self.visual.weight, mean, std=0.01)
         if kind == "objectness":
             self.textual = nn.Linear(text_width, 1, bias=False)
+        elif kind == "objectness_by_text":
+            self.text_weight = nn.Parameter(torch.zeros(()))
 
-    def _learned_logits(self, cells: Cells, vectors: torch.Tensor) -> torch.Tensor:
+    def _learned_logits(
+        self, detector: TextATSS, cells: Cells, vectors: torch.Tensor
+    ) -> torch.Tensor:
         """(B, A), with b = 0. vectors is (K, D)."""
         with full_precision(vectors):
-            if self.kind != "objectness":
+            if not self.is_objectness:
                 return self.visual(cells.box_features.float())[..., 0]
-            mean = vectors.sum(dim=0) / max(len(vectors), 1)
-            return self.visual(cells.class_features.float())[..., 0] + self.textual(mean)
+            visual = self.visual(cells.class_features.float())[..., 0]
+            if self.kind == "objectness":
+                return visual + self.textual(vectors.sum(dim=0) / max(len(vectors), 1))
+            return visual + self.text_weight * _best_similarity(detector, cells, vectors)
 
     def loss_sum(
         self, detector: TextATSS, cells: Cells, positives: Positives, vectors: torch.Tensor
     ) -> torch.Tensor:
         """On box data: ATSS's positives, or their boxes' IoU."""
-        logits = self._learned_logits(cells, vectors)
+        logits = self._learned_logits(detector, cells, vectors)
         if self.kind != "iou":
             ones = positives.mask[..., None]
-            return detector.focal_loss(logits[..., None], positives.anchors, ones)
+            return detector.focal_loss(
+                positives.sparing(logits[..., None]), positives.anchors, ones
+            )
         iou = paired_iou(detector.decode(cells, positives.anchors).detach(), positives.boxes)
         return F.binary_cross_entropy_with_logits(
             take(logits, positives.anchors), iou, positives.mask.float(), reduction="sum"
@@ -84,11 +95,11 @@ class ProposalSelector(nn.Module):
     ) -> AnchorRegions:
         """`vectors` holds the whole step's concepts: an image's own would give its caption away."""
         if self.is_learned:
-            logits = self._learned_logits(cells, vectors)
+            logits = self._learned_logits(detector, cells, vectors)
         elif self.kind == "centerness":
             logits = cells.centerness
         else:
-            logits = _best_similarity(cells.naming_features, detector.alignment.project(vectors))
+            logits = _best_similarity(detector, cells, vectors)
         in_picture = (centres_of(cells.anchors) < limits[..., :2]).all(dim=2)
         in_picture[:, 0] = True  # a picture may be smaller than half a cell
         chosen, mask = self._best(detector, cells, logits.detach(), in_picture)
@@ -96,7 +107,7 @@ class ProposalSelector(nn.Module):
         return AnchorRegions(
             objectness=take(logits, chosen).detach().sigmoid(),
             features=take(cells.naming_features, chosen).float(),
-            offsets=offsets if self.kind == "objectness" else torch.zeros_like(offsets),
+            offsets=offsets if self.is_objectness else torch.zeros_like(offsets),
             boxes=clip_boxes(detector.decode(cells, chosen).detach(), limits),
             mask=mask,
         )
@@ -114,8 +125,9 @@ class ProposalSelector(nn.Module):
 
 
 @torch.no_grad()
-def _best_similarity(features: torch.Tensor, concepts: torch.Tensor) -> torch.Tensor:
-    """(B, A, C), (K, C) -> (B, A)"""
+def _best_similarity(detector: TextATSS, cells: Cells, vectors: torch.Tensor) -> torch.Tensor:
+    """(B, A): the highest w that any of the concepts (K, D) gives each anchor."""
+    features, concepts = cells.naming_features, detector.alignment.project(vectors)
     rows = features.flatten(0, 1).float().split(max(SIMILARITIES_AT_ONCE // len(concepts), 1))
     return (
         torch.cat([(own @ concepts.T).amax(dim=1) for own in rows]).view(len(features), -1).float()

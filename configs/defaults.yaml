@@ -13,6 +13,7 @@ DATASETS:  # each entry is a built-in name or a mapping; see datasets/README.md
   TRAIN: []  # images with boxes
   GROUNDING: []  # images whose boxes are named by phrases of a caption
   CAPTIONS: []  # images with captions
+  UNLABELLED: []  # images that a model labels as a stage begins, which then join those with boxes
   TEST: []  # scored after each stage
   TEST_CAPTIONS: []  # held-out captions, for the report's pictures and the teacher's accuracy
 
@@ -66,6 +67,11 @@ CONCEPTS:
   ADD_TEST_NAMES: false  # add the test classes' names and synonyms; results record it
   EXTRA_NAMES: []  # add these; the model also looks for them when it is given no classes
 
+LABELLING:  # of DATASETS.UNLABELLED; see docs/self-training.md
+  WEIGHTS: ""  # the labeller; by default the model that the stage starts from
+  CLASSES: []  # besides those with boxes; by default the concepts of the images' captions
+  THRESHOLD: 0.0  # the least score of a label; 0: the labeller's own
+
 MODEL:
   METHOD: MMCDet  # what trains the detector
   META_ARCHITECTURE: TextRCNN  # the detector
@@ -98,6 +104,7 @@ MODEL:
     PRETRAINED: true
     OUT_FEATURES: [res4]  # res2 to res5, by stride
     OPTIONS: []  # key, value, ... for timm.create_model
+    SWIN_PADS_FIRST: true  # before it shifts windows; false is timm's order. A checkpoint keeps its own
   FUSION:  # build_fused_timm_backbone: adds the map `fused`, at the finest stride of OUT_FEATURES
     CHANNELS: 128
     NUM_CONVS: 1

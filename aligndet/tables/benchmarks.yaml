@@ -2,7 +2,7 @@
 ablation:
   <<: &small
     mini: quick/coco_mini_aligndet.yaml
-    demo: quick/demo_aligndet.yaml
+    demo: quick/hard_aligndet.yaml
   full: aligndet/swin_t_o365_cc3m.yaml
 swin_t: {<<: *small, full: aligndet/swin_t.yaml}
 r50: {<<: *small, full: aligndet/ovlvis_r50.yaml}

@@ -1,7 +1,7 @@
 title: Proposal scores, Fixed AP on LVIS minival
 benchmark: ablation
 set: {ALIGNDET.MATCHING: one_to_one}
-note: The similarity row is DetCLIPv2's score, and is not in the paper.
+note: The last two rows are not in the paper. Similarity is DetCLIPv2's score.
 columns:
   AP: {score: bbox/AP}
   APr: {score: bbox/APr}
@@ -15,3 +15,4 @@ rows:
   o_k, b = 0: {paper: [31.6, 29.6, 31.9, 31.7], set: {ALIGNDET.PROPOSALS.BIAS: 0}}
   o_k, b = 0.1: {paper: [31.2, 30.4, 31.5, 31.1], set: {ALIGNDET.PROPOSALS.BIAS: 0.1}}
   Similarity: {set: {ALIGNDET.PROPOSALS.SCORE: similarity}}
+  o_k by text: {set: {ALIGNDET.PROPOSALS.SCORE: objectness_by_text}, against: 'o_k, b = 0'}

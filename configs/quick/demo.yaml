@@ -35,3 +35,5 @@ STAGE:
   stage2:
     SOLVER: {SOURCES: [boxes, captions], IMS_PER_BATCH: 4, MAX_ITER: 200, BASE_LR: 0.001}
     MMCDET.DISTILL.ENABLED: true
+    # Near the paper's 10 of 128. Given more, the teacher often looks at a part of the shape.
+    MMCDET.TEACHER.REGIONS_PER_CONCEPT: 1

@@ -17,6 +17,7 @@ from mmcdet.checkpoints.pretrained_owl import read_pretrained
 from mmcdet.checkpoints.stored_settings import OF_ITS_MACHINE, check_harmless, stored_config
 from mmcdet.checkpoints.tensor_files import read_tensors
 from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, with_overrides
+from mmcdet.data.records import Labeller
 from mmcdet.modeling.detector import OpenVocabularyDetector, build_detector
 from mmcdet.text.encoders import TextEncoder
 from mmcdet.text.name_vectors import NameVectors
@@ -59,6 +60,8 @@ class _Saw(msgspec.Struct):
     boxes: dict[str, int] = {}
     mentions: dict[str, int] = {}
     pretrained_detector: str | None = None
+    model_labelled: list[str] = []
+    labellers: list[Labeller] = []
 
 
 class _Layout(msgspec.Struct):

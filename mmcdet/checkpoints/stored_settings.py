@@ -24,10 +24,16 @@ from mmcdet.utils.errors import UserError
 OF_ITS_MACHINE = (
     *("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE"),
     *("INPUT.AUGMENTATIONS", "INPUT.CAPTION_AUGMENTATIONS", "SOLVER.HOOKS", "SOLVER.WRITERS"),
-    *("TEST.EVALUATORS", "TEST.EVAL_PERIOD", "TEST.KEEP_BEST"),
+    *("TEST.EVALUATORS", "TEST.EVAL_PERIOD", "TEST.KEEP_BEST", "LABELLING."),
 )
 # A checkpoint that lacks one of these keys was made with this value, and keeps its results.
-WHERE_UNNAMED = {"TEST.DTYPE": "float32", "MMCDET.TEACHER.ATTENTION": "heads"}
+WHERE_UNNAMED = {
+    "TEST.DTYPE": "float32",
+    "MMCDET.TEACHER.ATTENTION": "heads",
+    "MODEL.TIMM.SWIN_PADS_FIRST": False,
+}
+# Trained weights would fit another value of these, but were not made for it.
+OF_ITS_WEIGHTS = ("MODEL.TIMM.SWIN_PADS_FIRST",)
 # Sizes that no weights vouch for. The first pattern that fits a key holds.
 LIMITS = {
     "INPUT.MIN_SIZE_*": 4096,

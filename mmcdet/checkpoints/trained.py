@@ -9,6 +9,7 @@ import torch
 from detectron2.config import CfgNode
 
 from mmcdet.checkpoints.checkpoint import Checkpoint
+from mmcdet.checkpoints.stored_settings import OF_ITS_WEIGHTS
 from mmcdet.config import Settings, as_overrides, chosen_settings, flatten, room_for, with_overrides
 from mmcdet.data.sources import testing_sample_maker
 from mmcdet.methods.base import Method, build_method
@@ -24,7 +25,11 @@ TEACHING_MENTIONS = 5  # captions that name a class less often teach nothing of 
 def testing_overrides(cfg: CfgNode) -> list[Any]:
     """The keys of a config that say how a model is run. How it was trained is its own to say."""
     wanted = ("INPUT.", "TEST.", "TEXT.", "MODEL.", "DATALOADER.")
-    settings = {key: value for key, value in flatten(cfg).items() if key.startswith(wanted)}
+    settings = {
+        key: value
+        for key, value in flatten(cfg).items()
+        if key.startswith(wanted) and key not in OF_ITS_WEIGHTS
+    }
     return as_overrides(settings | {"MODEL.TIMM.PRETRAINED": False})
 
 

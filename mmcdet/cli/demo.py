@@ -46,6 +46,6 @@ def _demo(args: argparse.Namespace) -> None:
     logger.info("\nAP50 on unseen scenes. These classes never had a box: %s.", ", ".join(NOVEL))
     for stage, result in results.items():
         for kind, label in (("bbox", ""), ("segm", "   (masks)")):
-            if scores := result.get("demo_val", {}).get(kind):
+            if scores := next(iter(result.values()), {}).get(kind):
                 novel, base = scores["AP50-novel"], scores["AP50-base"]
                 logger.info("  after %-8s novel %5.1f   base %5.1f%s", stage, novel, base, label)

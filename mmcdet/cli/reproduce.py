@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="show every table")
     parser.add_argument("--scale", choices=SCALES, default="full", help="mini: a small COCO")
     parser.add_argument("--only", metavar="WORD", help="only the columns whose title has this word")
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="average seeds 0 to N-1")
     parser.add_argument("--dry-run", action="store_true", help="print the commands still to be run")
     parser.add_argument("--output", type=Path, default=Path("output/reproduce"), metavar="DIR")
     parser.add_argument("--num-gpus", type=int, default=1, metavar="N", help="for each command")
@@ -42,14 +43,21 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             f"--only {args.only}: the columns are {', '.join(c.name for c in table.columns)}."
         )
-    cells = {
-        (row.name, column.name): plan_cell(
-            table, row, column, args.scale, folder / "runs", args.overrides
-        )
-        for row in table.rows
-        for column in columns
-    }
-    jobs = {job.folder: job for cell in cells.values() if cell for job in cell.jobs}
+    if args.seeds < 1 or (args.seeds > 1 and "SEED" in args.overrides[::2]):
+        raise UserError("--seeds counts from 1, and takes the place of SEED.")
+    seeds = [["SEED", str(seed)] for seed in range(args.seeds)] if args.seeds > 1 else [[]]
+    by_seed = [
+        {
+            (row.name, column.name): plan_cell(
+                table, row, column, args.scale, folder / "runs", [*args.overrides, *seed]
+            )
+            for row in table.rows
+            for column in columns
+        }
+        for seed in seeds
+    ]
+    cells = [cell for own in by_seed for cell in own.values() if cell]
+    jobs = {job.folder: job for cell in cells for job in cell.jobs}
     waiting = [job for job in jobs.values() if not job.results.exists()]
     gpus = ["--num-gpus", str(args.num_gpus)] * (args.num_gpus > 1)
     commands = [["mmcdet", job.arguments[0], *gpus, *job.arguments[1:]] for job in waiting]
@@ -74,8 +82,8 @@ def run(args: argparse.Namespace) -> None:
         if subprocess.run([sys.executable, "-m", *command], check=False).returncode:
             raise UserError("That command failed. Mend the cause, and run this again to go on.")
 
-    figures = render.measure(cells)
-    text = render.markdown(table, columns, args.scale, cells, figures)
+    figures = render.measure(by_seed)
+    text = render.markdown(table, columns, args.scale, by_seed, figures)
     output.record(*openings)
     with replacing(stem.with_suffix(".md")) as scratch:
         scratch.write_text(text, encoding="utf-8")

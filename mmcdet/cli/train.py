@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     own = parser.add_argument_group("your own data (no config is needed)")
     own.add_argument("--boxes", metavar="X", help="a COCO file, or a folder of YOLO or VOC labels")
-    own.add_argument("--images", metavar="DIR", help="the pictures of --boxes")
+    own.add_argument("--images", metavar="DIR", help="the pictures of --boxes, or those to label")
     own.add_argument(
         "--captions",
         metavar="X",
@@ -34,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="W",
         help=f"a checkpoint or an OWL to start from; default: {DEFAULT_WEIGHTS}",
     )
+    own.add_argument(
+        "--classes",
+        type=class_list,
+        metavar="A,B",
+        help="classes that a model labels --images with",
+    )
+    own.add_argument("--labeller", metavar="W", help=f"that model; default: {DEFAULT_WEIGHTS}")
     parser.add_argument("--config-file", metavar="F", help="a path, or a name like quick/demo.yaml")
     parser.add_argument("--output", metavar="DIR", help="the same as OUTPUT_DIR DIR")
     mode = parser.add_mutually_exclusive_group()

@@ -6,7 +6,7 @@ Shapes: B samples, G boxes of a sample, E edges. Boxes are xyxy pixels.
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +31,8 @@ class Canvas(Sequence[Sample]):
     def of(cls, samples: Sequence[Sample], multiple: int = 1) -> "Canvas":
         """The samples have one padded size, once that is rounded up to `multiple`."""
         size = padded_size(samples[0].padded_size, multiple)
-        most = max(1, *(len(sample.boxes) for sample in samples))
         pixels = samples[0].image.new_zeros(len(samples), *size, 3)
-        boxes = np.zeros((len(samples), most + -most % BOX_MULTIPLE, 4), np.float32)
+        boxes = _room_for_boxes(len(samples), (len(sample.boxes) for sample in samples))
         edges, edge_counts = [np.zeros((0, 4))], np.zeros(boxes.shape[:2], np.int64)
         for row, sample in enumerate(samples):
             _, height, width = sample.image.shape
@@ -53,6 +52,17 @@ class Canvas(Sequence[Sample]):
     @property
     def positions(self) -> list[int]:
         return [sample.position for sample in self.samples]
+
+    @property
+    def doubtful(self) -> np.ndarray | None:
+        """(B, M, 4), padded with zeros. None unless a model has labelled some of the samples."""
+        own = {row: s.doubtful for row, s in enumerate(self.samples) if s.doubtful is not None}
+        if not own:
+            return None
+        boxes = _room_for_boxes(len(self), map(len, own.values()))
+        for row, doubts in own.items():
+            boxes[row, : len(doubts)] = doubts
+        return boxes
 
     def pinned(self) -> "Canvas":
         return dataclasses.replace(self, pixels=self.pixels.pin_memory())
@@ -81,6 +91,11 @@ def on_canvases(
     for group in by_size.values():
         for indices in itertools.batched(group, most or len(group)):
             yield indices, Canvas.of([samples[index] for index in indices], multiple)
+
+
+def _room_for_boxes(num_samples: int, counts: Iterable[int]) -> np.ndarray:
+    most = max(1, *counts)
+    return np.zeros((num_samples, most + -most % BOX_MULTIPLE, 4), np.float32)
 
 
 def _edges(polygon: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from mmcdet.data.builtin.catalog import DataSpec, check_present
 from mmcdet.data.captions.caption_files import no_pairs, open_captions
 from mmcdet.data.captions.mentions import with_mentions
 from mmcdet.data.files.listing import warn_once
-from mmcdet.data.formats import goldg
+from mmcdet.data.formats import coco, goldg
 from mmcdet.data.formats.box_files import is_openimages as is_openimages
 from mmcdet.data.formats.box_files import open_boxes
 from mmcdet.data.formats.registered import registered_records
@@ -54,11 +54,13 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
             raise UserError(f"{path} marks no class as rare. Give an LVIS file, or list `novel`.")
         novel = list(dict.fromkeys([*spec.novel, *rare]))
         wanted = set(spec.classes or names) - set(novel if for_training else ())
+        is_by_model = any("asked" in record for record in records)
+        drops_crowds = for_training and not is_by_model  # a model's crowds are its doubts
         for record in records:
             record["objects"] = [
                 annotation
                 for annotation in record["objects"]
-                if annotation["name"] in wanted and not (for_training and annotation["crowd"])
+                if annotation["name"] in wanted and not (drops_crowds and annotation["crowd"])
             ]
         records = [record for record in records if keep_empty or record["objects"]]
         kept_ids = {record["id"] for record in records}
@@ -68,8 +70,12 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
         }
         if for_training and spec.subset:
             records = balanced_subset(records, spec.subset)
-        images = Counter(name for r in records for name in {box["name"] for box in r["objects"]})
-        boxes = Counter(box["name"] for record in records for box in record["objects"])
+        counted = [
+            [box["name"] for box in record["objects"] if not (for_training and box["crowd"])]
+            for record in records
+        ]
+        images = Counter(name for own in counted for name in set(own))
+        boxes = Counter(name for own in counted for name in own)
         if not images:
             _warn(path, notes)
             raise UserError(f"{path} has no box of the wanted classes.")
@@ -85,6 +91,7 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
                 if c["name"] in wanted
             ],
             "novel": novel,
+            "labellers": coco.read_labellers(path) if is_by_model else None,
             "left_out": left_out,
             "notes": list(dict.fromkeys(notes)),
             "has_masks": with_masks

@@ -18,7 +18,7 @@ import numpy as np
 from mmcdet.data.files import index_cache
 from mmcdet.utils.files import digest
 
-INDEX_VERSION = 9  # raise it when records change meaning
+INDEX_VERSION = 10  # raise it when records change meaning
 RECORDS_PER_WRITE = 256
 
 
@@ -28,6 +28,7 @@ class Annotation(TypedDict):
     area: float
     crowd: bool  # Open Images: group-of
     mask: NotRequired[list[list[float]] | dict[str, Any]]  # COCO's polygons, or its RLE
+    score: NotRequired[float]  # of a model's label
 
 
 class Record(TypedDict):
@@ -38,6 +39,9 @@ class Record(TypedDict):
     objects: NotRequired[list[Annotation]]
     verified: NotRequired[list[str]]  # LVIS, Open Images: looked for, besides those with boxes
     partial: NotRequired[list[str]]  # LVIS: classes of which some objects have no box
+    # Only where a model made the boxes: the classes that it was asked for, or None for them all.
+    asked: NotRequired[list[str] | None]
+    named: NotRequired[list[str]]  # of a picture to be labelled: the classes in its captions
     captions: NotRequired[list[str]]
     mentions: NotRequired[list[list[Any]]]  # per caption, its `Mention`s
 
@@ -49,6 +53,15 @@ class Category(TypedDict):
     synonyms: NotRequired[list[str]]
     images: NotRequired[int]  # that have a box of it
     boxes: NotRequired[int]
+
+
+class Labeller(TypedDict):
+    """A model that made labels, and what it had seen."""
+
+    weights: str
+    trained_on: list[str]
+    boxes_of: list[str] | None  # the classes that it had true boxes of; None: unknown
+    pretrained_detector: str | None
 
 
 class RecordFile:
@@ -137,6 +150,11 @@ class Dataset:
     @property
     def class_names(self) -> list[str]:
         return [category["name"] for category in self.categories]
+
+    @property
+    def labellers(self) -> list[Labeller] | None:
+        """The model that made its boxes, and those that taught that one. None for true boxes."""
+        return self.records.header.get("labellers")
 
     @property
     def has_masks(self) -> bool:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmcdet.data.augmentations import Augmentations
 from mmcdet.data.files.images import UnreadableImage, padded_size, read_image
-from mmcdet.data.geometry import ResizeCrop, ShortSide, View
 from mmcdet.data.records import Annotation, Dataset, Record
-from mmcdet.data.shapes import StepShapes
-from mmcdet.data.square import Square
+from mmcdet.data.views.augmentations import Augmentations
+from mmcdet.data.views.geometry import ResizeCrop, ShortSide, View
+from mmcdet.data.views.shapes import StepShapes
+from mmcdet.data.views.square import Square
 from mmcdet.text.concepts import Mention
 
 Polygons = list[np.ndarray]  # each is x, y, x, y, ...
@@ -33,6 +33,8 @@ class SampleText:
     box_names: tuple[str, ...] = ()  # one per box; a box with several names is listed for each
     caption: str = ""
     mentions: tuple[Mention, ...] = ()
+    absent: tuple[str, ...] | None = None  # LVIS, Open Images: classes that were not found in it
+    asked: tuple[str, ...] | None = None  # if a model made its boxes: what that looked for
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Sample:
     original_size: tuple[int, int] = (0, 0)
     position: int = 0  # in its source's global batch
     extent: tuple[float, float] | None = None  # the picture's height and width, if `image` has more
+    doubtful: np.ndarray | None = None  # (M, 4) if a model made the boxes: where it was unsure
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ class SampleMaker:
         """Crop, flip and caption are drawn from `seed`. A `step` sets the size and the canvas."""
         sample = self.of_picture(read_record_image(dataset, record), record, seed, step)
         sample.file = picture_name(dataset, record)
+        if "verified" in record:
+            absent = set(record["verified"]) - {box["name"] for box in record["objects"]}
+            sample.text = dataclasses.replace(sample.text, absent=tuple(sorted(absent)))
+        if "asked" in record:
+            asked = dataset.class_names if record["asked"] is None else record["asked"]
+            sample.text = dataclasses.replace(sample.text, asked=tuple(asked))
         return sample
 
     def of_picture(
@@ -86,6 +95,10 @@ class SampleMaker:
         corners = np.sort(view.points(corners).reshape(-1, 2, 2), axis=1).clip(0, view.size)
         boxes = torch.tensor(corners, dtype=torch.float32).flatten(1)
         visible = ((boxes[:, 2:] - boxes[:, :2]) > 1e-5).all(dim=1)
+        doubtful = None
+        if "asked" in record:
+            is_doubt = torch.tensor([box["crowd"] for box in objects], dtype=torch.bool)
+            doubtful, visible = boxes[is_doubt].numpy(), visible & ~is_doubt
         objects = list(itertools.compress(objects, visible.tolist()))
         image = view.pixels(picture, self.channel_order)
         canvas = self.resize.canvas(view, step) if step else (image.shape[2], image.shape[1])
@@ -97,6 +110,7 @@ class SampleMaker:
             polygons=[_polygons(box, view) for box in objects],
             original_size=(picture.height, picture.width),
             extent=view.size[::-1],
+            doubtful=doubtful,
         )
 
 

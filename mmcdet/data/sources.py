@@ -4,10 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from mmcdet.data.augmentations import Augmentations
 from mmcdet.data.builtin.catalog import DataSpec, check_present, resolve_spec
 from mmcdet.data.datasets import (
     load_captions,
@@ -17,13 +18,15 @@ from mmcdet.data.datasets import (
     load_training_boxes,
     without_pictures_of,
 )
-from mmcdet.data.geometry import ResizeCrop, ShortSide
 from mmcdet.data.records import Dataset
 from mmcdet.data.samples import SampleMaker
-from mmcdet.data.shapes import ShapeGroups
-from mmcdet.data.square import Square
 from mmcdet.data.steps import Source
 from mmcdet.data.subsets import repeat_factors
+from mmcdet.data.unlabelled import load_labels, load_pictures, to_be_labelled
+from mmcdet.data.views.augmentations import Augmentations
+from mmcdet.data.views.geometry import ResizeCrop, ShortSide
+from mmcdet.data.views.shapes import ShapeGroups
+from mmcdet.data.views.square import Square
 from mmcdet.text.concepts import ConceptVocabulary, concept_of
 from mmcdet.text.names import normalize_name
 from mmcdet.utils.errors import UserError
@@ -42,15 +45,25 @@ class TrainingData:
     image_counts: Mapping[str, int]  # by class
 
     @property
-    def boxed_names(self) -> list[str]:
-        """The classes with boxes, and the head nouns of grounded phrases."""
-        headers = [d.records.header for source in self.sources for d in source.datasets]
-        return self.class_names + [noun for header in headers for noun in header.get("nouns", [])]
+    def datasets(self) -> list[Dataset]:
+        return [dataset for source in self.sources for dataset in source.datasets]
 
     @property
+    def model_labelled(self) -> list[Dataset]:
+        """Any that the stage labels itself come last."""
+        return [dataset for dataset in self.datasets if dataset.labellers is not None]
+
+    @property
+    def boxed_names(self) -> list[str]:
+        """The classes with true boxes, and the head nouns of grounded phrases."""
+        nouns = [noun for d in self.datasets for noun in d.records.header.get("nouns", [])]
+        return [*self.box_counts, *nouns]
+
+    @cached_property
     def box_counts(self) -> Counter[str]:
+        """Of true boxes."""
         counts: Counter[str] = Counter()
-        for dataset in (d for source in self.sources for d in source.datasets):
+        for dataset in (d for d in self.datasets if d.labellers is None):
             counts.update({category["name"]: category["boxes"] for category in dataset.categories})
         return counts
 
@@ -70,7 +83,7 @@ def source_specs(cfg: CfgNode) -> dict[str, list[DataSpec]]:
         raise UserError(f"SOLVER.SOURCES is {sources}. List some of: {', '.join(DATASETS_KEY)}.")
     specs = {name: list(map(resolve_spec, cfg.DATASETS[DATASETS_KEY[name]])) for name in sources}
     for name in sources:
-        if not specs[name]:
+        if not specs[name] and not (name == "boxes" and cfg.DATASETS.UNLABELLED):
             raise UserError(
                 f"SOLVER.SOURCES has {name}, so DATASETS.{DATASETS_KEY[name]} needs data."
             )
@@ -78,17 +91,18 @@ def source_specs(cfg: CfgNode) -> dict[str, list[DataSpec]]:
 
 
 def all_specs(cfg: CfgNode) -> list[DataSpec]:
-    tested = map(resolve_spec, cfg.DATASETS.TEST + cfg.DATASETS.TEST_CAPTIONS)
-    return [*(spec for specs in source_specs(cfg).values() for spec in specs), *tested]
+    data = cfg.DATASETS
+    others = map(resolve_spec, data.UNLABELLED + data.TEST + data.TEST_CAPTIONS)
+    return [*(spec for specs in source_specs(cfg).values() for spec in specs), *others]
 
 
 def starting_files(cfg: CfgNode) -> list[str]:
-    weights = cfg.MODEL.WEIGHTS
-    return [weights] if weights and "://" not in weights and not is_pretrained(weights) else []
+    given = cfg.MODEL.WEIGHTS, cfg.LABELLING.WEIGHTS
+    return [own for own in given if own and "://" not in own and not is_pretrained(own)]
 
 
 def check_inputs(stages: Sequence[CfgNode], resuming: bool = False) -> None:
-    weights = [] if resuming else starting_files(stages[0])
+    weights = [] if resuming else [file for cfg in stages for file in starting_files(cfg)]
     check_present((spec for cfg in stages for spec in all_specs(cfg)), weights)
 
 
@@ -98,11 +112,19 @@ def leaked_classes(trained: Iterable[str], test: Dataset) -> list[str]:
     return [name for name in test.novel if normalize_name(name) in spellings]
 
 
-def load_training_data(cfg: CfgNode) -> TrainingData:
-    sources = {
-        name: make_source(cfg, name, [_apart(cfg, _load_dataset(cfg, name, s)) for s in specs])
+def load_training_data(cfg: CfgNode, labels: Sequence[Path] = ()) -> TrainingData:
+    """Without the `labels` of DATASETS.UNLABELLED, those pictures are there but have no boxes."""
+    datasets = {
+        name: [_apart(cfg, _load_dataset(cfg, name, spec)) for spec in specs]
         for name, specs in source_specs(cfg).items()
     }
+    if "boxes" in datasets:
+        specs = list(map(resolve_spec, cfg.DATASETS.UNLABELLED))
+        boxed = [name for dataset in datasets["boxes"] for name in dataset.class_names]
+        datasets["boxes"] += list(map(load_labels, specs, labels)) or [
+            to_be_labelled(cfg, _apart(cfg, load_pictures(spec)), boxed) for spec in specs
+        ]
+    sources = {name: make_source(cfg, name, own) for name, own in datasets.items()}
     image_counts: Counter[str] = Counter()
     for dataset in sources["boxes"].datasets if "boxes" in sources else ():
         image_counts.update(

@@ -17,7 +17,7 @@ from mmcdet.data.canvas import Canvas, on_canvases
 from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.records import Dataset, Record
 from mmcdet.data.samples import Sample, SampleMaker
-from mmcdet.data.shapes import ShapeGroups, StepShapes
+from mmcdet.data.views.shapes import ShapeGroups, StepShapes
 from mmcdet.utils.compat import WORKERS
 from mmcdet.utils.seeds import derive_seed
 

@@ -46,8 +46,11 @@ def hold_out(records: Sequence[Record], count: int) -> tuple[list[Record], list[
 
 
 def repeat_factors(records: Iterable[Record], threshold: float) -> np.ndarray:
-    """An image repeats sqrt(threshold / the share of images with its rarest class) times."""
-    classes = list(map(_classes, records))
+    """An image repeats sqrt(threshold / the share of images with its rarest class) times.
+
+    A model's labels do not count: a stage's length is settled before they are made.
+    """
+    classes = [set() if "asked" in record else _classes(record) for record in records]
     counts = Counter(name for names in classes for name in names)
     rarest = np.array([min(map(counts.__getitem__, names), default=np.inf) for names in classes])
     return np.sqrt(threshold * len(classes) / rarest).clip(min=1)

@@ -17,6 +17,7 @@ from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.datasets import load_test_boxes
 from mmcdet.data.files.listing import some_of
 from mmcdet.data.sources import TrainingData, leaked_classes, load_training_data
+from mmcdet.data.unlabelled import label_files
 from mmcdet.engine.loop import score_finished_stage, train_stage
 from mmcdet.engine.trackers import check_trackers
 from mmcdet.engine.trainer import Trainer, edited_datasets, plan_steps
@@ -34,6 +35,7 @@ class Stage:
     data: TrainingData
     offset: int  # steps of the stages before it
     num_steps: int
+    labeller: str | Path = ""  # of its unlabelled pictures
 
     @property
     def folder(self) -> Path:
@@ -72,7 +74,10 @@ def plan_stages(cfg: CfgNode) -> list[Stage]:
             with distributed.one_rank_first():
                 check_test_pictures(test)
         offset = sum(stage.num_steps for stage in stages)
-        stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1]))
+        start = stages[-1].checkpoint if stages else config.MODEL.WEIGHTS
+        if not (labeller := config.LABELLING.WEIGHTS or start) and label_files(config):
+            raise UserError(f"{name} has no model to label its pictures. Set LABELLING.WEIGHTS.")
+        stages.append(Stage(name, config, data, offset, plan_steps(config, data)[1], labeller))
         sizes = ", ".join(f"{len(source):,} images with {source.name}" for source in data.sources)
         logger.info("%s: %d steps on %s", name, stages[-1].num_steps, sizes)
     return stages
@@ -92,6 +97,7 @@ def run_stages(
     stages: list[Stage],
     hooks: Sequence[HookBase],
     validate: Callable[[Stage, int], dict[str, float]],
+    label: Callable[[Stage], None],
 ) -> Iterator[Stage]:
     """Yields each stage once its last.pth is complete, and ends by writing model_final.pth."""
     for index, stage in enumerate(stages):
@@ -99,6 +105,13 @@ def run_stages(
         is_finished, has_begun = distributed.gather(
             (stage.is_finished(), stage.checkpoint.exists())
         )[0]
+        if files := label_files(stage.cfg):
+            has_labels = distributed.gather(has_begun and all(map(Path.exists, files)))[0]
+            if not (has_labels or is_finished):
+                label(stage)
+            if has_labels or not is_finished:
+                with distributed.one_rank_first():
+                    stage.data = load_training_data(stage.cfg, files)
         if not is_finished:
             start = stage if has_begun else stages[index - 1] if index else None
             checkpoint = Checkpoint.read(start.checkpoint) if start else None

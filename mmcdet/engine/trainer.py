@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from mmcdet.checkpoints.checkpoint import Checkpoint, student_content, write_checkpoint
 from mmcdet.checkpoints.imagenet import load_imagenet_weights, read_imagenet_weights
-from mmcdet.config import with_overrides
+from mmcdet.checkpoints.stored_settings import OF_ITS_WEIGHTS
+from mmcdet.config import as_overrides, flatten, with_overrides
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.sources import TrainingData, testing_sample_maker
@@ -73,6 +74,9 @@ class Trainer:
             imagenet = read_imagenet_weights(address) if address else None
             if address and imagenet is None:
                 start = Checkpoint.read(address)
+            if start:
+                stored = flatten(start.config)
+                self.cfg = with_overrides(cfg, as_overrides({k: stored[k] for k in OF_ITS_WEIGHTS}))
             self.method = self._build_method(start, imagenet)
         self.idle_extras: dict[str, Any] = {}  # kept for a later stage, such as a teacher
         self.new_extras: list[str] = []
@@ -190,6 +194,7 @@ class Trainer:
     def compute_gradients(self, step: Step) -> Scalars:
         """Leaves the step's gradients on the weights, and gives its losses and diagnostics."""
         scalars, totals = Scalars(f"Step {self.step + 1} of {self.cfg.STAGES[0]}"), []
+        truly_boxed = self.data.box_counts if self.data.model_labelled else None
         solver, num_sources = self.solver, len(step.shares)
         for share, whole in zip(step.shares, step.batches, strict=True):
             self._count_unreadable(share, whole.unreadable, len(whole.texts))
@@ -199,7 +204,9 @@ class Trainer:
             if share is step.shares[-1]:
                 backward = solver.gradients.last_backward
                 for_images = functools.partial(backward, unfinished=solver.text_weights)
-            batch = Batch(share.seed, whole.texts, self.embedder, self.data.image_counts)
+            batch = Batch(
+                share.seed, whole.texts, self.embedder, self.data.image_counts, truly_boxed
+            )
             objective = self.method.objectives[share.source]
             losses = accumulate_gradients(
                 objective, share, batch, solver.precision, num_sources, for_images
@@ -277,6 +284,12 @@ def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> d
     boxes_of = before.get("boxes_of", [])  # None: unknown, as in an imported model
     adds_names = cfg.CONCEPTS.ADD_TEST_NAMES or bool(cfg.CONCEPTS.EXTRA_NAMES)
     uses_test_names = adds_names and "captions" in cfg.SOLVER.SOURCES
+    uses_test_names |= bool(cfg.LABELLING.CLASSES and cfg.DATASETS.UNLABELLED)
+    labellers = list(before.get("labellers", []))
+    for dataset in data.model_labelled:
+        labellers += [own for own in dataset.labellers or () if own not in labellers]
+    labelled = [name for dataset in data.model_labelled for name in dataset.class_names]
+    pretrained = (own.get("pretrained_detector") for own in [before, *labellers])
     return {
         "datasets": list(dict.fromkeys([*before.get("datasets", []), *data.sizes])),
         "boxes_of": None if boxes_of is None else list(dict.fromkeys(boxes_of + data.boxed_names)),
@@ -284,5 +297,7 @@ def _what_is_seen(cfg: CfgNode, data: TrainingData, before: dict[str, Any]) -> d
         "boxes": before.get("boxes", {}) | dict(data.box_counts),
         "mentions": before.get("mentions", {}) | data.concepts.counts,
         "test_names_in_concepts": uses_test_names or before.get("test_names_in_concepts", False),
-        "pretrained_detector": before.get("pretrained_detector"),
+        "pretrained_detector": next(filter(None, pretrained), None),
+        "model_labelled": list(dict.fromkeys([*before.get("model_labelled", []), *labelled])),
+        "labellers": labellers,
     }

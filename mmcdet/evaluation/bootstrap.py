@@ -3,6 +3,7 @@
 Shapes: S resamplings, I images, K classes, N detections of a class.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,16 @@ class Figure:
     value: float
     resampled: np.ndarray | None  # over the test images
     lowest: float = 0.0  # that it could be
+
+    @classmethod
+    def mean_of(cls, figures: Sequence["Figure"]) -> "Figure":
+        """Over seeds, which are resampled too: always alike, so that two means are paired."""
+        value = float(np.mean([figure.value for figure in figures]))
+        rows = [figure.resampled for figure in figures if figure.resampled is not None]
+        if len(rows) < len(figures):
+            return cls(value, None)
+        seeds = np.random.default_rng(1).integers(len(rows), size=np.shape(rows))
+        return cls(value, np.take_along_axis(np.array(rows), seeds, axis=0).mean(axis=0))
 
     @property
     def interval(self) -> list[float]:

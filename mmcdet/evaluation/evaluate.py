@@ -118,18 +118,37 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
         logger.warning(PRETRAINED_CAVEAT)
         is_lvis = "frequency" in dataset.categories[0]
         leaked = list(dataset.novel) if is_lvis else leaked_classes(COCO_NAMES, dataset) or None
-    return caveat | {
-        "weights": str(model.checkpoint.path),
-        "answered_by": model.answering(dataset.class_names),
-        "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
-        "image_size": [side or cfg.INPUT.MIN_SIZE_TEST, side or cfg.INPUT.MAX_SIZE_TEST],
-        "detections_per_pass": protocol.per_pass,
-        "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
-        "text_encoder": cfg.TEXT.MODEL,
-        "prompts": cfg.TEXT.PROMPTS,
-        "trained_on": model.saw["datasets"],
-        "novel_classes_with_training_boxes": leaked,
-        "test_names_in_concepts": model.saw["test_names_in_concepts"],
+    return (
+        caveat
+        | _labellers_part(model, dataset)
+        | {
+            "weights": str(model.checkpoint.path),
+            "answered_by": model.answering(dataset.class_names),
+            "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
+            "image_size": [side or cfg.INPUT.MIN_SIZE_TEST, side or cfg.INPUT.MAX_SIZE_TEST],
+            "detections_per_pass": protocol.per_pass,
+            "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
+            "text_encoder": cfg.TEXT.MODEL,
+            "prompts": cfg.TEXT.PROMPTS,
+            "trained_on": model.saw["datasets"],
+            "novel_classes_with_training_boxes": leaked,
+            "test_names_in_concepts": model.saw["test_names_in_concepts"],
+        }
+    )
+
+
+def _labellers_part(model: TrainedModel, dataset: Dataset) -> dict[str, Any]:
+    """A model's labels of a novel class are no leak, unless that model had true boxes of it."""
+    if not (labellers := model.saw.get("labellers")):
+        return {}
+    leaked = leaked_classes([name for own in labellers for name in own["boxes_of"] or ()], dataset)
+    if leaked:
+        logger.warning("Its labeller had boxes of these novel classes: %s", ", ".join(leaked))
+    is_known = leaked or all(own["boxes_of"] is not None for own in labellers)
+    return {
+        "labellers": labellers,
+        "novel_classes_with_model_labels": leaked_classes(model.saw["model_labelled"], dataset),
+        "novel_classes_with_labellers_boxes": leaked if is_known else None,
     }
 
 
@@ -147,6 +166,7 @@ def _add_scores(
         "images": len(dataset.records),
         "classes": len(dataset.categories),
         "novel_classes": list(dataset.novel),
+        **({"test_labels": "model-labelled"} if dataset.labellers else {}),
     }
     result = score_detections(
         dataset, detections, protocol.family, dataset.has_masks, protocol.per_image_and_class

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mmcdet.data.square import BLUR_REACH
+from mmcdet.data.views.square import BLUR_REACH
 
 FIXED_ONE = 2**22
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils.registry import Registry
@@ -37,6 +38,15 @@ class Batch:
     texts: Sequence[SampleText]  # by `Sample.position`
     embed_names: Callable[[Sequence[str]], torch.Tensor]  # -> (names, width) unit vectors
     image_counts: Mapping[str, int] = field(default_factory=dict)  # with boxes, by class
+    truly_boxed: Collection[str] | None = None  # if other classes have only a model's labels
+
+    def looked_for(self, names: Sequence[str]) -> np.ndarray | None:
+        """(images, names), False where an image may show that class unlabelled. None if nowhere."""
+        true = set(names if self.truly_boxed is None else self.truly_boxed)
+        if true.issuperset(names) and all(text.asked is None for text in self.texts):
+            return None
+        asked = (true if text.asked is None else set(text.asked) for text in self.texts)
+        return np.array([[name in own for name in names] for own in asked])
 
 
 @dataclass

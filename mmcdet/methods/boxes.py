@@ -50,6 +50,8 @@ class BoxObjective(Objective[BoxContext]):
             counted = draw_counted_classes(
                 labels, counts, self.federated_classes, self.federated_group, batch.seed
             )
+        if (looked_for := batch.looked_for(names)) is not None:
+            counted = looked_for.astype(np.float32) * (1 if counted is None else counted)
         return BoxContext(labels, counted)
 
     def encode(self, canvas: Canvas, context: BoxContext) -> Partial:

@@ -95,6 +95,7 @@ class Targets:
     seeds: torch.Tensor  # (B,) for anchor and RoI sampling
     outlines: Outlines
     counted_classes: torch.Tensor | None = None  # (B, K) 1 for the classes in its loss; None: all
+    doubtful: torch.Tensor | None = None  # (B, M, 4), padded with zeros; no negative lies in these
 
 
 class OpenVocabularyDetector(nn.Module, ABC):
@@ -209,7 +210,8 @@ class OpenVocabularyDetector(nn.Module, ABC):
             devices.send(values, self.device)
             for values in (canvas.boxes, rows, seeds, canvas.edges, canvas.edge_counts)
         )
-        return Targets(boxes, ids, keys, Outlines(edges, counts))
+        doubtful = None if (own := canvas.doubtful) is None else devices.send(own, self.device)
+        return Targets(boxes, ids, keys, Outlines(edges, counts), doubtful=doubtful)
 
     def finders(self, samples: Sequence[Sample]) -> list[Finder]:
         by_index: dict[int, Finder] = {}

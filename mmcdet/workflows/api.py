@@ -105,7 +105,7 @@ def _pairs(overrides: Overrides) -> list[Any]:
 
 
 def _as_option(key: str, value: Any) -> Any:
-    if key == "novel" and isinstance(value, str):
+    if key in ("novel", "classes") and isinstance(value, str):
         return [name.strip() for name in value.split(",") if name.strip()]
     return str(value) if isinstance(value, Path) else value
 

@@ -26,6 +26,7 @@ from mmcdet.modeling.registries import registered
 from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import write_json
+from mmcdet.workflows.labelling import label_stage
 from mmcdet.workflows.run_folder import (
     claim_run_folder,
     has_checkpoints,
@@ -80,7 +81,7 @@ def _with_caps_of_data(cfg: CfgNode) -> CfgNode:
 def _check_can_train(stages: list[Stage]) -> None:
     """The device, the text encoder, the weights and the pictures."""
     for stage in stages:
-        for dataset in (d for source in stage.data.sources for d in source.datasets):
+        for dataset in stage.data.datasets:
             _check_has_pictures(dataset)
     Trainer(stages[0].cfg, stages[0].data)
 
@@ -110,7 +111,7 @@ def _train_and_score(
     chooses = cfg.TEST.KEEP_BEST and all(stage.cfg.DATASETS.TEST for stage in stages)
     if chooses:
         scores.add_start()
-    for stage in run_stages(stages, hooks, scores.validate):
+    for stage in run_stages(stages, hooks, scores.validate, label_stage):
         (scores.evaluation if stage is stages[-1] else scores.recall)(stage.name)
     kept = scores.best() if chooses else stages[-1].name
     galleries, results = scores.evaluation(kept).galleries, scores.results

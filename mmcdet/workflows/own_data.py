@@ -29,10 +29,12 @@ from mmcdet.data.files.images import UnreadableImage, upright_size
 from mmcdet.data.formats.box_files import declared_splits
 from mmcdet.data.records import Dataset
 from mmcdet.data.subsets import hold_out
+from mmcdet.data.unlabelled import load_pictures
 from mmcdet.evaluation.protocols import crowded_cap
 from mmcdet.text.names import normalize_name
 from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
+from mmcdet.utils.hub import DEFAULT_WEIGHTS
 from mmcdet.workflows.schedule import Amounts, fit_schedule
 
 logger = logging.getLogger(__name__)
@@ -60,6 +62,12 @@ class OwnFiles:
     val_boxes: str | None = None
     val_images: str | None = None
     weights: str | None = None
+    classes: Sequence[str] | None = None
+    labeller: str | None = None
+
+    @property
+    def needs_labels(self) -> bool:
+        return bool(self.classes or self.labeller)
 
 
 def training_config(files: OwnFiles, config_file: str | None, overrides: Sequence[Any]) -> CfgNode:
@@ -69,9 +77,15 @@ def training_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
         return load_recipe(
             config_file, [*["MODEL.WEIGHTS", files.weights] * len(given), *overrides]
         )
-    if not given & {"boxes", "captions"}:
+    if not (given & {"boxes", "captions"} or (files.needs_labels and files.images)):
         raise UserError(
-            "Give --boxes or --captions with --images, or a --config-file without other data."
+            "Give --boxes, --captions or --classes with --images, or a --config-file without other "
+            "data."
+        )
+    if files.needs_labels and files.boxes and not files.captions:
+        raise UserError(
+            "--images are the pictures of --boxes, so there are none to label. Add others, as in "
+            "DATASETS.UNLABELLED '[{images: DIR}]' LABELLING.CLASSES '[a, b]' LABELLING.WEIGHTS W."
         )
     for option, needed in (("val_images", "val_boxes"), ("caption_images", "captions")):
         if option in given and needed not in given:
@@ -100,6 +114,11 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
     chosen = chosen_settings(overrides)  # a mistyped key shows before any file is read
     with distributed.one_rank_first():
         train, val, captions = _specs(files)
+    unlabelled = None
+    if files.needs_labels:
+        unlabelled = captions or _spec("images", "--classes", files.images)
+        check_present([unlabelled])
+        config_file = config_file or (None if files.weights else FROZEN_CLIP_RECIPE)
     cfg = _recipe(files.weights, config_file, overrides)
     is_owl = cfg.MODEL.META_ARCHITECTURE == "Owl"
     if is_owl and (unused := [key for key in chosen if key.startswith(NOT_OF_OWL)]):
@@ -107,14 +126,18 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
             f"{unused[0]} has no effect on OWL, which this run starts from. Leave it out, or add "
             f"--config-file {FROZEN_CLIP_RECIPE}."
         )
-    if not (train or is_owl or files.weights):
+    if not (train or unlabelled or is_owl or files.weights):
         raise UserError("Captions alone need a trained detector to start from. Add --weights.")
     with distributed.one_rank_first():
         amounts, crowding = _measure(train, val, captions)
+        if unlabelled:
+            count = amounts.images + len(load_pictures(unlabelled).records)
+            amounts = dataclasses.replace(amounts, images=count)
         has_polygons = cfg.MODEL.MASK_ON and (not train or load_test_boxes(train, True).has_masks)
     own: Settings = {
         "DATASETS.TRAIN": [_entry(train)] if train else [],
         "DATASETS.GROUNDING": [],
+        "DATASETS.UNLABELLED": [_entry(unlabelled)] if unlabelled else [],
         "DATASETS.CAPTIONS": [_entry(captions)] if captions else [],
         "DATASETS.TEST": [_entry(val)] if val else [],
         "DATASETS.TEST_CAPTIONS": [],
@@ -123,12 +146,15 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
         "MODEL.MASK_ON": has_polygons,
         **room_for(cfg, crowding),
     }
+    if unlabelled:
+        own["LABELLING.WEIGHTS"] = files.labeller or DEFAULT_WEIGHTS
+        own["LABELLING.CLASSES"] = list(files.classes or [])
     if files.weights:
         own |= {"MODEL.WEIGHTS": files.weights, "MODEL.KEEP_START": True, "TEST.KEEP_BEST": True}
     if chosen.get("SOLVER.FIT_TO_DATA", cfg.SOLVER.FIT_TO_DATA or not config_file):
         device = distributed.choose_device(chosen.get("MODEL.DEVICE", cfg.MODEL.DEVICE))
         own |= fit_schedule(cfg, amounts, device.type)
-    present = {"boxes"} if train else set()
+    present = {"boxes"} if train or unlabelled else set()
     own |= _stages(
         cfg, own.get("STAGES", cfg.STAGES), present | ({"captions"} if captions else set())
     )
@@ -161,24 +187,24 @@ def _measure(
     return amounts, max(crowding, crowded_cap(boxes))
 
 
+def _spec(name: str, option: str, images: str | None, **own: str) -> DataSpec:
+    if not images:
+        raise UserError(f"{option} needs --images, the folder of its pictures.")
+    paths = {key: str(Path(path).expanduser().absolute()) for key, path in own.items()}
+    return resolve_spec({"name": name, "images": Path(images).expanduser().absolute(), **paths})
+
+
 def _specs(files: OwnFiles) -> tuple[DataSpec | None, DataSpec | None, DataSpec | None]:
     """For training, for validation, and of the captions."""
-
-    def spec(name: str, option: str, images: str | None, **own: str) -> DataSpec:
-        if not images:
-            raise UserError(f"{option} needs --images, the folder of its pictures.")
-        paths = {key: str(Path(path).expanduser().absolute()) for key, path in own.items()}
-        return resolve_spec({"name": name, "images": Path(images).expanduser().absolute(), **paths})
-
-    train = spec("train", "--boxes", files.images, boxes=files.boxes) if files.boxes else None
+    train = _spec("train", "--boxes", files.images, boxes=files.boxes) if files.boxes else None
     val, captions = None, None
     if files.val_boxes:
-        val = spec("val", "--val-boxes", files.val_images or files.images, boxes=files.val_boxes)
+        val = _spec("val", "--val-boxes", files.val_images or files.images, boxes=files.val_boxes)
     if files.captions:
         has_pictures = Path(files.captions).is_dir() or files.captions.lower().endswith(".tar")
         folder = files.caption_images or (files.captions if has_pictures else files.images)
         folder = str(Path(folder).parent) if folder and Path(folder).is_file() else folder
-        captions = spec("captions", "--captions", folder, captions=files.captions)
+        captions = _spec("captions", "--captions", folder, captions=files.captions)
     check_present(filter(None, [train, val, captions]))
     if train:
         train, val = _split(train, val)

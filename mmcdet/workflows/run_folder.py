@@ -14,6 +14,8 @@ from detectron2.config import CfgNode
 
 from mmcdet.config import describe_changes, load_config, stage_config, with_overrides
 from mmcdet.data.builtin.catalog import resolve_spec
+from mmcdet.data.sources import starting_files
+from mmcdet.data.unlabelled import label_files
 from mmcdet.engine.trackers import RUN_IDS
 from mmcdet.evaluation.file_names import REPORT, RESULTS, recognise_scores, scoring_files
 from mmcdet.utils import distributed
@@ -65,7 +67,8 @@ def _files_of_run(cfg: CfgNode) -> list[str]:
         names += [BEST] * bool(own.TEST.EVAL_PERIOD) + [RUN_IDS] * bool(own.SOLVER.WRITERS)
         datasets = own.DATASETS
         scores = scoring_files(list(map(resolve_spec, datasets.TEST + datasets.TEST_CAPTIONS)))
-        names += [f"{stage}/{name}" for name in ("last.pth", *scores)]
+        labels = [path.name for path in label_files(own)]
+        names += [f"{stage}/{name}" for name in ("last.pth", *labels, *scores)]
     return names
 
 
@@ -123,11 +126,12 @@ def _check_run(cfg: CfgNode, output: OutputFolder, resume: bool, overwrite: bool
     if overwrite:
         output.check_removable(output.files())
         files = {(folder / name).resolve() for name in output.files()}
-        if cfg.MODEL.WEIGHTS and Path(cfg.MODEL.WEIGHTS).resolve() in files:
-            raise UserError(
-                f"--overwrite would remove {cfg.MODEL.WEIGHTS}, which this run starts from. "
-                "Choose another OUTPUT_DIR."
-            )
+        for needed in (f for name in cfg.STAGES for f in starting_files(stage_config(cfg, name))):
+            if Path(needed).resolve() in files:
+                raise UserError(
+                    f"--overwrite would remove {needed}, which this run starts from. "
+                    "Choose another OUTPUT_DIR."
+                )
         return cfg.SEED
     if not has_checkpoints(output):
         return cfg.SEED

@@ -19,10 +19,10 @@ from mmcdet.data.datasets import (
     load_training_boxes,
 )
 from mmcdet.data.files.images import UnreadableImage, read_image
-from mmcdet.data.geometry import ShortSide
 from mmcdet.data.samples import SampleMaker, read_record_image
 from mmcdet.data.steps import Source, Steps
 from mmcdet.data.subsets import repeat_factors
+from mmcdet.data.views.geometry import ShortSide
 from mmcdet.utils.errors import UserError
 
 

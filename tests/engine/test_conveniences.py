@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import mmcdet
-from mmcdet.data.augmentations import Augmentations
+from mmcdet.data.views.augmentations import Augmentations
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.trainer import Trainer
 from mmcdet.workflows import scoring

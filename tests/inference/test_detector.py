@@ -18,8 +18,8 @@ from torchvision.ops import box_iou
 
 from mmcdet import Detector, UserError
 from mmcdet.cli import main
-from mmcdet.data.geometry import ShortSide
 from mmcdet.data.samples import SampleMaker
+from mmcdet.data.views.geometry import ShortSide
 from mmcdet.engine.feed import announce
 from mmcdet.inference.drawing import label_places
 from mmcdet.inference.traced_resizing import resized

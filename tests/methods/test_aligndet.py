@@ -29,7 +29,7 @@ from mmcdet.text.parser import parse_captions
 from mmcdet.workflows.odinw import summarise
 
 ATSS = "aligndet/swin_t.yaml"
-SCORES = ["objectness", "class", "iou", "centerness", "similarity"]
+SCORES = ["objectness", "objectness_by_text", "class", "iou", "centerness", "similarity"]
 
 
 def pyramid(height, width, strides):
@@ -166,7 +166,7 @@ def test_every_row_of_table_1_trains_all_three_sources(tiny_trainer, score, matc
     )
     scalars = trainer.compute_gradients(announce(trainer.steps[0])).read()
     assert min(scalars[f"loss_{name}"] for name in ("align", "grounding", "contrastive")) > 0
-    assert ("loss_proposal" in scalars) == (score in SCORES[:3])
+    assert ("loss_proposal" in scalars) == (score in SCORES[:4])
     assert all(weight.grad.any() for weight in trainer.method.extras.parameters())
     assert trainer.method.text_encoder.network.embeddings.word_embeddings.weight.grad.any()
 
@@ -216,6 +216,33 @@ def test_detection_negatives_are_near_but_never_synonyms():
         assert set(labels) & set(range(6)) == {0, 3, 4, 5}
         drawn.update(labels)
     assert len(drawn) > 12
+
+
+def test_on_federated_data_verified_absent_classes_replace_the_nearest():
+    names = [f"class {number}" for number in range(40)]
+    vectors = F.normalize(torch.randn(40, 16))
+    vectors[[1, 2]] = F.normalize(vectors[0] + 0.1 * vectors[[1, 2]])
+    absent = (names[30], names[31], "a class with no training box")
+    texts = [SampleText(seed, (names[0],), absent=absent) for seed in range(20)]
+    ids, mask = ClassSampler(names, 5, nearest_share=0.5)(texts, vectors)
+    assert mask.all() and all({0, 30, 31} <= set(row) for row in ids.tolist())
+    assert (ids == 1).sum() < 6  # as often as any other
+
+
+@pytest.mark.parametrize(("score", "counts"), [("objectness", False), ("objectness_by_text", True)])
+def test_whether_the_text_can_change_the_ranking(score, counts, tiny_trainer):
+    trainer = tiny_trainer(ATSS, ALIGNDET__PROPOSALS__SCORE=score, SOLVER__SOURCES=["boxes"])
+    detector, selector = trainer.method.detector, trainer.method.pairs.selector
+    trainer.compute_gradients(announce(trainer.steps[0]))
+    assert all(weight.grad.abs().sum() > 0 for weight in selector.parameters())
+    if counts:
+        selector.text_weight.data.fill_(1)
+    images = detector.images(trainer.steps[0][0].canvases[0])
+    first, second = (
+        selector(detector, detector.cells(images), images.limits, vectors).boxes
+        for vectors in F.normalize(torch.randn(2, 3, trainer.method.text_encoder.width), dim=2)
+    )
+    assert torch.equal(first, second) != counts
 
 
 def test_grounding_negatives_are_absent_from_the_caption():

@@ -20,8 +20,8 @@ from mmcdet.checkpoints.imagenet import load_imagenet_weights, read_imagenet_wei
 from mmcdet.cli import main
 from mmcdet.data.canvas import Canvas
 from mmcdet.data.datasets import load_training_boxes
-from mmcdet.data.geometry import ResizeCrop
 from mmcdet.data.samples import Sample, SampleMaker, SampleText
+from mmcdet.data.views.geometry import ResizeCrop
 from mmcdet.engine.feed import announce
 from mmcdet.methods.federated import draw_counted_classes
 from mmcdet.modeling.ops.outlines import Outlines

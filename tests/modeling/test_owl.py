@@ -17,7 +17,7 @@ from mmcdet import Detector, UserError
 from mmcdet.cli import main
 from mmcdet.data.records import Record
 from mmcdet.data.samples import SampleMaker
-from mmcdet.data.square import Square
+from mmcdet.data.views.square import Square
 from mmcdet.inference.traced_resizing import squared
 from mmcdet.modeling.detectors.owl_losses import match
 from mmcdet.text.owl_encoder import OwlEncoder

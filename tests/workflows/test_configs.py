@@ -26,7 +26,7 @@ from mmcdet.config import (
 from mmcdet.data.sources import load_training_data
 from mmcdet.engine.feed import announce
 from mmcdet.engine.trainer import Trainer
-from mmcdet.evaluation.bootstrap import resampled_ap50
+from mmcdet.evaluation.bootstrap import Figure, resampled_ap50
 from mmcdet.evaluation.detections import read_predictions
 from mmcdet.evaluation.scoring import score_detections
 from mmcdet.utils.errors import UserError
@@ -218,6 +218,18 @@ def test_rows_and_tables_share_stages(capsys, tmp_path):
     assert [shlex.split(line).count('["boxes"]') for line in table6] == [1] + [0] * 6
     assert len(set(table5) - set(table6)) == 1
     assert list(tmp_path.iterdir()) == []
+
+
+def test_each_seed_gets_runs_of_its_own_and_widens_the_interval(capsys, tmp_path):
+    main(["reproduce", "mmcdet/table1", "--dry-run", "--seeds", "3", "--output", str(tmp_path)])
+    commands = capsys.readouterr().out.splitlines()[1:]
+    assert [line.partition(" SEED ")[2][0] for line in commands] == list("000111222")
+    noise = np.random.default_rng(0).normal(size=1000)
+    seeds = [Figure(value, value + noise) for value in (40, 50, 60)]
+    mean = Figure.mean_of(seeds)
+    assert mean.value == 50 and np.ptp(mean.interval) > 3 * np.ptp(seeds[0].interval)
+    better = Figure.mean_of([Figure(own.value + 1, own.resampled + 1) for own in seeds])
+    assert (better - mean).interval == pytest.approx([1, 1])
 
 
 def test_all_missing_inputs_are_listed_before_training(tmp_path, monkeypatch):

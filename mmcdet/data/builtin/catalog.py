@@ -9,7 +9,7 @@ from typing import Any
 
 from detectron2.data import DatasetCatalog
 
-from mmcdet.data.builtin import odinw, ovcoco, scenes
+from mmcdet.data.builtin import hard_scenes, odinw, ovcoco, scenes
 from mmcdet.data.formats.registered import registered_records
 from mmcdet.utils.errors import UserError
 
@@ -122,27 +122,27 @@ def _openimages_spec(root: Path) -> DataSpec:
     )
 
 
-def demo_specs(folder: Path) -> dict[str, DataSpec]:
+def demo_specs(folder: Path, prefix: str = "demo") -> dict[str, DataSpec]:
     """For a folder that `scenes.write_scenes` wrote."""
 
     def spec(name: str, split: str, *kinds: str, novel: Sequence[str] = ()) -> DataSpec:
         files = {kind: str(folder / "annotations" / f"{kind}_{split}.json") for kind in kinds}
         boxes, captions = files.get("instances", ""), files.get("captions", "")
-        return DataSpec(name, str(folder / split), boxes, captions, novel=novel)
+        return DataSpec(f"{prefix}_{name}", str(folder / split), boxes, captions, novel=novel)
 
     specs = [
-        spec("demo_boxes", "boxes", "instances"),
-        DataSpec(
-            "demo_grounding", str(folder / "grounding"), str(folder / "annotations/grounding.json")
+        spec("boxes", "boxes", "instances"),
+        dataclasses.replace(
+            spec("grounding", "grounding"), boxes=str(folder / "annotations/grounding.json")
         ),
-        spec("demo_captions", "captions", "captions"),
-        spec("demo_val", "val", "instances", novel=scenes.NOVEL),
-        spec("demo_val_captions", "val", "instances", "captions"),
+        spec("captions", "captions", "captions"),
+        spec("val", "val", "instances", novel=scenes.NOVEL),
+        spec("val_captions", "val", "instances", "captions"),
     ]
     return {spec.name: spec for spec in specs}
 
 
-DEMO_NAMES = tuple(demo_specs(Path()))
+DEMO_NAMES = (*demo_specs(Path()), *demo_specs(Path(), "hard"))
 
 
 def _registered_spec(name: str) -> DataSpec:
@@ -159,6 +159,8 @@ def resolve_spec(entry: str | Mapping[str, Any]) -> DataSpec:
             entry in builtin and entry.startswith(("coco", "lvis"))
         ):
             return _registered_spec(entry)
+        if entry in DEMO_NAMES and entry.startswith("hard"):
+            return demo_specs(scenes.cached_scenes("hard", hard_scenes.compose), "hard")[entry]
         if entry in DEMO_NAMES:
             return demo_specs(scenes.cached_scenes())[entry]
         if entry not in builtin:

@@ -12,7 +12,7 @@ import math
 import random
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,14 +96,25 @@ class Thing:
         )
 
 
-def arrange(rng: random.Random, names: Sequence[str]) -> list[Thing]:
+@dataclass
+class Scene:
+    things: list[Thing]  # in the order of painting; a true caption names the first two
+    caption: str
+
+
+Compose = Callable[[random.Random, str, Sequence[str]], Scene]  # for a split, of its classes
+
+
+def arrange(
+    rng: random.Random, names: Sequence[str], size_ranges: Sequence[tuple[int, int]]
+) -> list[Thing]:
     """No two things touch."""
 
     def place(size: int) -> int:
         return rng.randint(1, SIDE - size - 1)
 
     while True:
-        sizes = [rng.randint(*SIZES) for _ in names]
+        sizes = [rng.randint(*own) for own in size_ranges]
         things = [
             Thing(name, place(size), place(size), size, rng.uniform(-MAX_TILT, MAX_TILT))
             for name, size in zip(names, sizes, strict=True)
@@ -113,13 +124,19 @@ def arrange(rng: random.Random, names: Sequence[str]) -> list[Thing]:
 
 
 def describe(first: Thing, second: Thing) -> str:
-    """A third thing in the scene goes unmentioned, as in real captions."""
     right, down = (
         (a + first.size / 2) - (b + second.size / 2)
         for a, b in ((first.x, second.x), (first.y, second.y))
     )
     relation = "beside" if abs(right) > abs(down) else "under" if down > 0 else "above"
     return f"{first.phrase} {relation} {second.phrase}"
+
+
+def compose_plain(rng: random.Random, split: str, classes: Sequence[str]) -> Scene:
+    """A third thing in the scene goes unmentioned, as in real captions."""
+    names = rng.sample(classes, rng.choice([2, 3]))
+    things = arrange(rng, names, [SIZES] * len(names))
+    return Scene(things, describe(*things[:2]))
 
 
 def paint(rng: random.Random, things: Sequence[Thing]) -> Image.Image:
@@ -137,7 +154,9 @@ def paint(rng: random.Random, things: Sequence[Thing]) -> Image.Image:
     return canvas.reduce(SMOOTHING)
 
 
-def write_scenes(folder: Path, counts: Mapping[str, int] = SCENES_PER_SPLIT) -> None:
+def write_scenes(
+    folder: Path, counts: Mapping[str, int] = SCENES_PER_SPLIT, *, compose: Compose = compose_plain
+) -> None:
     """Writes a folder of pictures per split, and their COCO and GoldG files in annotations/.
 
     Scenes with training boxes show base classes only. Caption scenes show all, and have no boxes.
@@ -150,27 +169,28 @@ def write_scenes(folder: Path, counts: Mapping[str, int] = SCENES_PER_SPLIT) -> 
         scenes = []
         for image_id in range(1, count + 1):
             rng = random.Random(f"{split} {image_id}")
-            names = rng.sample(classes, rng.choice([2, 3]))
-            things = arrange(rng, names)[: 2 if split == "grounding" else None]
-            paint(rng, things).save(folder / split / f"{image_id:04d}.png", compress_level=1)
-            scenes.append(things)
+            scene = compose(rng, split, classes)
+            if split == "grounding":  # each thing has its phrase
+                del scene.things[2:]
+            paint(rng, scene.things).save(folder / split / f"{image_id:04d}.png", compress_level=1)
+            scenes.append(scene)
         for name, content in _annotation_files(split, scenes, classes):
             write_json(folder / "annotations" / f"{name}.json", {"info": {}} | content)
 
 
 def _annotation_files(
-    split: str, scenes: Sequence[Sequence[Thing]], classes: Sequence[str]
+    split: str, scenes: Sequence[Scene], classes: Sequence[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     images: list[dict[str, Any]] = []
     boxes: list[dict[str, Any]] = []
     captions = []
-    for image_id, things in enumerate(scenes, start=1):
-        caption = describe(*things[:2])
+    for image_id, scene in enumerate(scenes, start=1):
+        caption = scene.caption
         images.append(
             {"id": image_id, "file_name": f"{image_id:04d}.png", "height": SIDE, "width": SIDE}
         )
         captions.append({"id": image_id, "image_id": image_id, "caption": caption})
-        for thing in things:
+        for thing in scene.things:
             box = {
                 "id": len(boxes) + 1,
                 "image_id": image_id,
@@ -192,18 +212,18 @@ def _annotation_files(
         yield f"captions_{split}", {"images": images, "annotations": captions}
 
 
-def cached_scenes() -> Path:
-    return _whole_scenes(cache_root() / f"scenes-{SCENES_VERSION}")
+def cached_scenes(name: str = "scenes", compose: Compose = compose_plain) -> Path:
+    return _whole_scenes(cache_root() / f"{name}-{SCENES_VERSION}", compose)
 
 
 @functools.cache
-def _whole_scenes(folder: Path) -> Path:
+def _whole_scenes(folder: Path, compose: Compose) -> Path:
     """Damaged ones are drawn again, and in a temporary folder if the cache cannot take them."""
     if _is_whole(folder):
         return folder
     try:
         with replacing(folder) as scratch:
-            write_scenes(scratch)
+            write_scenes(scratch, compose=compose)
             (scratch / CHECKSUM_FILE).write_text(_checksum(scratch), encoding="ascii")
             if not _is_whole(folder):  # otherwise, another process was quicker
                 shutil.rmtree(folder, ignore_errors=True)
@@ -211,7 +231,7 @@ def _whole_scenes(folder: Path) -> Path:
         if not _is_whole(folder):
             folder = Path(tempfile.mkdtemp(prefix="mmcdet-scenes-"))
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
-            write_scenes(folder)
+            write_scenes(folder, compose=compose)
     return folder
 
 

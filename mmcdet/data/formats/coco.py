@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mmcdet.data.files.listing import some_of, suffix_of
 from mmcdet.data.files.videos import VIDEO_SUFFIXES
 from mmcdet.data.formats.upright_boxes import turned
-from mmcdet.data.records import Annotation, Category, Record
+from mmcdet.data.records import Annotation, Category, Labeller, Record
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import read_json
 
@@ -23,6 +25,7 @@ def read_instances(
         raise UserError(f"{path} is one picture's LabelMe file. Give the folder of them all.")
     with expecting(path, "COCO instances"):
         records = image_records(path, content)
+        is_model_labelled = isinstance(content.get("info"), dict) and "labellers" in content["info"]
         for category in content["categories"]:
             name = (renamed or {}).get(str(category["id"]), category["name"])
             if type(name) not in (str, int) or not str(name).strip():
@@ -36,10 +39,15 @@ def read_instances(
             if "neg_category_ids" in image:
                 record["verified"] = [names[str(i)] for i in image["neg_category_ids"]]
                 record["partial"] = [names[str(i)] for i in image["not_exhaustive_category_ids"]]
+            if is_model_labelled:
+                asked = image.get("asked_category_ids")
+                record["asked"] = asked and [names[str(i)] for i in asked]
         for entry in content["annotations"]:
             name = referenced(path, entry, "category_id", names)
             record = referenced(path, entry, "image_id", records)
             record["objects"].append(box := annotation(path, entry, name))
+            if is_model_labelled and "score" in entry:
+                box["score"] = float(entry["score"])
             if with_masks and (outline := _outline(entry.get("segmentation"))):
                 box["mask"] = outline
         _check_pixels(path, list(records.values()))
@@ -48,6 +56,11 @@ def read_instances(
         if videos := sorted({frame["file"] for frame in frames}):
             notes.append(f"the frames of videos are left out: {some_of(videos)}.")
         return list(records.values()), _categories(path, content)
+
+
+def read_labellers(path: Path) -> list[Labeller]:
+    with expecting(path, "model-labelled COCO"):
+        return msgspec.convert(read_json(path)["info"]["labellers"], list[Labeller])
 
 
 def _is_frame(image: dict[str, Any]) -> bool:
@@ -94,7 +107,7 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{path} is not in the {layout} format: {error} is missing.") from error
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError, msgspec.MsgspecError) as error:
         raise UserError(f"{path} is not in the {layout} format: {error}.") from error
 
 

@@ -2,7 +2,7 @@
 
 import json
 import xml.etree.ElementTree as ElementTree
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,17 +11,26 @@ import yaml
 from mmcdet.data.files.images import upright_size
 from mmcdet.data.files.listing import warn_once
 from mmcdet.data.files.picture_names import folded
-from mmcdet.data.records import Dataset, Record
+from mmcdet.data.records import Category, Dataset, Labeller, Record
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import replacing
 
 
 def write_coco(dataset: Dataset, path: Path) -> None:
+    write_coco_records(path, dataset.records, dataset.categories, dataset.labellers)
+
+
+def write_coco_records(
+    path: Path,
+    records: Iterable[Record],
+    categories: Sequence[Category],
+    labellers: Sequence[Labeller] | None,
+) -> None:
     """Boxes keep the data's own ids. Captioned pictures may share theirs, and are numbered."""
-    ids = {category["name"]: category["id"] for category in dataset.categories}
+    ids = {category["name"]: category["id"] for category in categories}
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
-    for number, record in enumerate(dataset.records, start=1):
+    for number, record in enumerate(records, start=1):
         image: dict[str, Any] = {"id": record["id"] if ids else number, "file_name": record["file"]}
         image |= zip(("height", "width"), record.get("size", ()), strict=False)
         if "span" in record:
@@ -30,16 +39,19 @@ def write_coco(dataset: Dataset, path: Path) -> None:
             boxed = {box["name"] for box in record["objects"]}
             image["neg_category_ids"] = [ids[n] for n in record["verified"] if n not in boxed]
             image["not_exhaustive_category_ids"] = [ids[n] for n in record.get("partial", [])]
+        if (asked := record.get("asked")) is not None:
+            image["asked_category_ids"] = [ids[name] for name in asked if name in ids]
         images.append(image)
         for row in _coco_rows(record, ids):
             annotations.append({"id": len(annotations) + 1, "image_id": image["id"], **row})
-    content = {"info": {}, "images": images, "annotations": annotations}
-    categories = [
+    info = {"description": "model-labelled", "labellers": labellers} if labellers else {}
+    content = {"info": info, "images": images, "annotations": annotations}
+    listed = [
         {key: value for key, value in category.items() if key not in ("images", "boxes")}
-        for category in dataset.categories
+        for category in categories
     ]
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-        json.dump(content | {"categories": categories} if ids else content, file)
+        json.dump(content | {"categories": listed} if ids else content, file)
 
 
 def _coco_rows(record: Record, ids: dict[str, int | str]) -> Iterator[dict[str, Any]]:
@@ -47,7 +59,8 @@ def _coco_rows(record: Record, ids: dict[str, int | str]) -> Iterator[dict[str, 
     for box in record.get("objects", []):
         row = {"category_id": ids[box["name"]], "bbox": box["bbox"], "area": box["area"]}
         outline = {"segmentation": box["mask"]} if "mask" in box else {}
-        yield {**row, "iscrowd": int(box["crowd"]), **outline}
+        score = {"score": box["score"]} if "score" in box else {}
+        yield {**row, "iscrowd": int(box["crowd"]), **outline, **score}
 
 
 def write_yolo(dataset: Dataset, folder: Path) -> None:

@@ -53,12 +53,16 @@ def timm_model(cfg: CfgNode, **more_options: Any) -> nn.Module:
 
 def timm_stages(cfg: CfgNode) -> dict[str, TimmStage]:
     """The configured model, cut after each feature map. res1 is a stem of stride 2, if any."""
+    from mmcdet.modeling.backbones.swin import pad_before_shifting  # timm is slow to import
+
     name, model = cfg.MODEL.TIMM.NAME, timm_model(cfg, features_only=True)
     if not isinstance(model, nn.ModuleDict):
         raise UserError(f"MODEL.TIMM.NAME: {name} is no chain of stages, as ResNet and Swin are.")
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.requires_grad_(False)
+    if cfg.MODEL.TIMM.SWIN_PADS_FIRST:
+        pad_before_shifting(model)
 
     features: Any = model
     infos = iter(features.feature_info.get_dicts())

@@ -29,7 +29,7 @@ from mmcdet.modeling.detector import (
     text_width_of,
 )
 from mmcdet.modeling.detectors.owl_losses import match, owl_losses, owl_sums
-from mmcdet.modeling.ops.boxes import paired_iou, take
+from mmcdet.modeling.ops.boxes import centres_of, lie_in, paired_iou, take
 from mmcdet.modeling.ops.selection import best_after_nms, top_indices
 from mmcdet.modeling.regions import Regions
 from mmcdet.utils.errors import UserError
@@ -150,7 +150,9 @@ class Owl(OpenVocabularyDetector):
     ) -> dict[str, torch.Tensor]:
         features = self.features(images.tensor)["patches"]
         truth = targets.boxes / self.side
-        return self._sums(features, truth, targets.labels, class_vectors, targets.counted_classes)
+        doubtful = None if targets.doubtful is None else targets.doubtful / self.side
+        counted = targets.counted_classes
+        return self._sums(features, truth, targets.labels, class_vectors, counted, doubtful)
 
     def _sums(
         self,
@@ -159,12 +161,16 @@ class Owl(OpenVocabularyDetector):
         labels: torch.Tensor,
         class_vectors: torch.Tensor,
         counted_classes: torch.Tensor | None,
+        doubtful: torch.Tensor | None,
     ) -> dict[str, torch.Tensor]:
         patches = self.heads(features)
         logits = patches.logits(class_vectors)
         rows = match(logits, patches.boxes, truth, labels)
         own = self.heads.boxes(features, rows.clamp(min=0))
         counted = None if counted_classes is None else counted_classes[:, None]
+        if doubtful is not None:
+            is_clear = ~lie_in(centres_of(patches.boxes), doubtful)[..., None]
+            counted = is_clear if counted is None else counted * is_clear
         return owl_sums(logits, rows, own, truth, labels, counted)
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

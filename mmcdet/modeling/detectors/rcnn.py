@@ -67,7 +67,8 @@ class TextRCNN(OpenVocabularyDetector):
         outputs = self.proposal_generator(features)
         proposals = self.proposal_generator.propose(outputs, images.limits)
         sums = self.roi_heads.sums(features, proposals, targets, images.limits, class_vectors)
-        return sums | self.proposal_generator.sums(outputs, targets.boxes, targets.seeds)
+        truth, seeds, doubtful = targets.boxes, targets.seeds, targets.doubtful
+        return sums | self.proposal_generator.sums(outputs, truth, seeds, doubtful)
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)

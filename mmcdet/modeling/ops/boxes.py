@@ -32,6 +32,12 @@ def centres_of(boxes: torch.Tensor) -> torch.Tensor:
     return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
+def lie_in(points: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+    """(B, N, 2) or (N, 2), and (B, G, 4) -> (B, N), True for a point inside any of the boxes."""
+    points, boxes = points.unsqueeze(-3), boxes[:, :, None]
+    return ((boxes[..., :2] < points) & (points < boxes[..., 2:])).all(dim=3).any(dim=1)
+
+
 def clip_boxes(boxes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
     """`limits` broadcasts against the boxes: width, height, width, height."""
     return boxes.clamp(min=0).minimum(limits)

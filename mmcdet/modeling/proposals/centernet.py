@@ -13,7 +13,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import nn
 
-from mmcdet.modeling.ops.boxes import areas, centres_of, has_area, in_bounded_memory, take
+from mmcdet.modeling.ops.boxes import areas, centres_of, has_area, in_bounded_memory, lie_in, take
 from mmcdet.modeling.ops.selection import Proposals, batch_after_nms
 from mmcdet.modeling.proposals.dense import (
     best_by_level,
@@ -121,9 +121,13 @@ class HeatmapProposals(nn.Module):
         return Proposals.of(boxes, scores, *kept)
 
     def sums(
-        self, outputs: HeatmapOutputs, truth: torch.Tensor, seeds: torch.Tensor
+        self,
+        outputs: HeatmapOutputs,
+        truth: torch.Tensor,
+        seeds: torch.Tensor,
+        doubtful: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """truth (B, G, 4) is padded with zeros. Nothing is drawn at random."""
+        """truth and doubtful (B, G, 4) are padded with zeros. Nothing is drawn at random."""
         points, strides = outputs.centres, self.strides[outputs.levels]
         heat, peaks, regresses, owners = in_bounded_memory(
             lambda own: self._assign(own, points, strides, self.size_ranges[outputs.levels]),
@@ -132,6 +136,8 @@ class HeatmapProposals(nn.Module):
         )
         p = outputs.logits.sigmoid().clamp(EPSILON, 1 - EPSILON)
         negatives = (1 - heat) ** 4 * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
+        if doubtful is not None:
+            negatives = negatives * ~lie_in(points, doubtful)
         boxes = take(truth, owners)
         margins = torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], dim=2)
         giou = _giou(outputs.distances, (margins / strides[:, None]).where(regresses[..., None], 1))

@@ -18,9 +18,11 @@ from torch import nn
 from mmcdet.modeling.ops import sampling
 from mmcdet.modeling.ops.boxes import (
     BoxCoder,
+    centres_of,
     clip_boxes,
     has_area,
     in_bounded_memory,
+    lie_in,
     paired_iou,
     take,
 )
@@ -126,9 +128,13 @@ class ProposalNetwork(nn.Module):
         return Proposals.of(boxes, logits.sigmoid(), *kept)
 
     def sums(
-        self, outputs: AnchorOutputs, truth: torch.Tensor, seeds: torch.Tensor
+        self,
+        outputs: AnchorOutputs,
+        truth: torch.Tensor,
+        seeds: torch.Tensor,
+        doubtful: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """truth (B, G, 4) is padded with zeros; seeds is (B,)."""
+        """truth and doubtful (B, G, 4) are padded with zeros; seeds is (B,)."""
         anchors, (low, high) = outputs.anchors, self.iou_thresholds
 
         def match(truth: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -137,9 +143,12 @@ class ProposalNetwork(nn.Module):
             return *iou.max(dim=1), is_a_boxs_best.any(dim=1)
 
         iou, owners, is_best = in_bounded_memory(match, truth.shape[1] * len(anchors), truth)
+        is_negative = (iou < low) & ~is_best
+        if doubtful is not None:
+            is_negative = is_negative & ~lie_in(centres_of(anchors), doubtful)
         drawn = sampling.draw_positives_and_negatives(
             (iou >= high) | is_best,
-            (iou < low) & ~is_best,
+            is_negative,
             sampling.random_keys(seeds, len(anchors)),
             self.anchors_per_image,
             self.positive_fraction,

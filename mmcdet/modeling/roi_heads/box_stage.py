@@ -12,7 +12,7 @@ from torch import nn
 
 from mmcdet.modeling.classifier import TextClassifier
 from mmcdet.modeling.detector import Targets
-from mmcdet.modeling.ops.boxes import BoxCoder, best_matches, take
+from mmcdet.modeling.ops.boxes import BoxCoder, best_matches, centres_of, lie_in, take
 from mmcdet.modeling.roi_heads.box_heads import Features
 
 # A box that overlaps no true one this much may hold an object that nobody labelled.
@@ -79,6 +79,9 @@ class BoxStage(nn.Module):
         labels = take(targets.labels, owners)[..., None]
         one_hot = torch.zeros_like(logits).scatter(2, labels, is_positive[..., None].float())
         counted = mask[..., None].float()
+        if targets.doubtful is not None:
+            is_spared = lie_in(centres_of(boxes), targets.doubtful) & ~is_positive
+            counted = counted * ~is_spared[..., None]
         if targets.counted_classes is not None:
             counted = counted * targets.counted_classes[:, None]
         deltas = self.regressor(outputs.box_features).float()

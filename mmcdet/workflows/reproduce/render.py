@@ -17,8 +17,17 @@ from mmcdet.workflows.reproduce.tables import Column, Row, Table
 Cells = Mapping[tuple[str, str], Cell | None]  # by the names of the row and the column
 
 
-def measure(cells: Cells) -> dict[tuple[str, str], Figure]:
-    """Of the cells whose jobs are done."""
+def measure(by_seed: Sequence[Cells]) -> dict[tuple[str, str], Figure]:
+    """Means over the seeds, of the cells whose jobs are done."""
+    measured = list(map(_measure, by_seed))
+    return {
+        place: Figure.mean_of([own[place] for own in measured])
+        for place in measured[0]
+        if all(place in own for own in measured)
+    }
+
+
+def _measure(cells: Cells) -> dict[tuple[str, str], Figure]:
     figures, resampled = {}, {}
     for place, cell in cells.items():
         if cell is None or not (job := cell.jobs[-1]).results.exists():
@@ -51,7 +60,7 @@ def markdown(
     table: Table,
     columns: Sequence[Column],
     scale: str,
-    cells: Cells,
+    by_seed: Sequence[Cells],
     figures: Mapping[tuple[str, str], Figure],
 ) -> str:
     def shown(value: Figure | float | None, style: str = ".1f") -> str:
@@ -79,18 +88,21 @@ def markdown(
                 shown(ours - earlier if ours and earlier else None, "+.1f"),
             ]
 
-    configs = ", ".join(dict.fromkeys(f"`{cell.config}`" for cell in cells.values() if cell))
+    configs = ", ".join(dict.fromkeys(f"`{cell.config}`" for cell in by_seed[0].values() if cell))
     notes = [f"Ours are measured at the {scale} scale, with {configs}."]
     if scale != "full":
         notes.append(
             "The paper's are at full size, so only their order compares. Our AP is AP50, with "
             "novel classes for LVIS's rare ones, and base classes for the common and the frequent."
         )
+    has_seeds = len(by_seed) > 1
+    notes += [f"Each is a mean of {len(by_seed)} seeds."] * has_seeds
     if any(figure.interval for figure in figures.values()):
         notes.append(
-            f"Brackets are 95% intervals from {RESAMPLINGS:,} resamplings of the test images, "
-            "paired for differences; they leave out the spread between seeds."
+            f"Brackets are 95% intervals from {RESAMPLINGS:,} resamplings of the test images"
+            f"{' and the seeds' * has_seeds}, paired for differences."
         )
+        notes += ["They leave out the spread between seeds."] * (not has_seeds)
     if any(row.quoted for row in table.rows):
         notes.append("Quoted rows are other methods' figures, as the paper gives them.")
     lines = [f"# {table.name}: {table.title}", "", *_grid(header, scores), ""]

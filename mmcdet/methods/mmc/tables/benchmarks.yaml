@@ -2,8 +2,8 @@
 ovcoco:
   full: mmcdet/ovcoco_r50_c4.yaml
   mini: quick/coco_mini_mmcdet.yaml
-  demo: quick/demo.yaml
+  demo: quick/hard_mmcdet.yaml
 ovlvis:
   full: mmcdet/ovlvis_centernet2.yaml
   mini: quick/coco_mini_mmcdet.yaml
-  demo: quick/demo_centernet2.yaml
+  demo: quick/hard_centernet2.yaml

@@ -10,7 +10,7 @@ import torch
 from detectron2.data.transforms import ResizeShortestEdge
 from PIL import Image
 
-from mmcdet.data.shapes import StepShapes
+from mmcdet.data.views.shapes import StepShapes
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import gaussian_blur, resize
 
-from mmcdet.data.geometry import View
-from mmcdet.data.shapes import StepShapes
+from mmcdet.data.views.geometry import View
+from mmcdet.data.views.shapes import StepShapes
 
 BLUR_REACH = 3  # standard deviations
 
