@@ -57,6 +57,9 @@ def _load_boxes(spec: DataSpec, keep_empty: bool, for_training: bool, with_masks
         is_by_model = any("asked" in record for record in records)
         drops_crowds = for_training and not is_by_model  # a model's crowds are its doubts
         for record in records:
+            if drops_crowds and "verified" in record:  # so that a crowd is not taken for absence
+                shown = {box["name"] for box in record["objects"]}
+                record["verified"] = [name for name in record["verified"] if name not in shown]
             record["objects"] = [
                 annotation
                 for annotation in record["objects"]

@@ -5,7 +5,7 @@ import io
 import itertools
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,16 @@ class SampleText:
     mentions: tuple[Mention, ...] = ()
     absent: tuple[str, ...] | None = None  # LVIS, Open Images: classes that were not found in it
     asked: tuple[str, ...] | None = None  # if a model made its boxes: what that looked for
+
+
+def looked_for(
+    texts: Sequence[SampleText], names: Sequence[str], truly_boxed: Collection[str]
+) -> np.ndarray:
+    """(pictures, names), False where a picture may show that class and have no box of it."""
+    asked = (
+        truly_boxed if text.asked is None else {*text.asked, *text.box_names} for text in texts
+    )
+    return np.array([[name in own for name in names] for own in asked])
 
 
 @dataclass

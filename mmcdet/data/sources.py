@@ -121,7 +121,7 @@ def load_training_data(cfg: CfgNode, labels: Sequence[Path] = ()) -> TrainingDat
     if "boxes" in datasets:
         specs = list(map(resolve_spec, cfg.DATASETS.UNLABELLED))
         boxed = [name for dataset in datasets["boxes"] for name in dataset.class_names]
-        datasets["boxes"] += list(map(load_labels, specs, labels)) or [
+        datasets["boxes"] += [_apart(cfg, own) for own in map(load_labels, specs, labels)] or [
             to_be_labelled(cfg, _apart(cfg, load_pictures(spec)), boxed) for spec in specs
         ]
     sources = {name: make_source(cfg, name, own) for name, own in datasets.items()}

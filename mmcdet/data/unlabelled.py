@@ -15,7 +15,9 @@ from mmcdet.data.datasets import (
 )
 from mmcdet.data.files.images import IMAGE_SUFFIXES
 from mmcdet.data.files.listing import names_below
+from mmcdet.data.formats.box_files import open_boxes
 from mmcdet.data.records import Category, Dataset, Record, RecordFile
+from mmcdet.data.subsets import hold_out
 from mmcdet.text.concepts import Mention, concept_of
 from mmcdet.text.names import normalize_name
 from mmcdet.utils.errors import UserError
@@ -34,12 +36,21 @@ def load_pictures(spec: DataSpec) -> Dataset:
     if spec.captions:
         return load_captions(spec)
     if spec.boxes:
-        return load_training_boxes(spec, keep_empty=True)
+        state, read = open_boxes(spec, for_training=True, with_masks=False)
+        key = ["pictures", state, spec.held_out]
+        stored = RecordFile.cached(key, lambda: (_not_held_out(read([])[0], spec), {}))
+        if not len(stored):
+            raise UserError(f"{spec.boxes} lists no picture.")
+        return Dataset(spec.name, Path(spec.images), stored)
     if not (names := names_below(Path(spec.images), IMAGE_SUFFIXES)):
         raise UserError(f"{spec.images} has no pictures. Check the path.")
     records = (Record(id=name, file=name) for name in names)
     stored = RecordFile.cached(["pictures", digest(names)], lambda: (records, {}))
     return Dataset(spec.name, Path(spec.images), stored)
+
+
+def _not_held_out(records: list[Record], spec: DataSpec) -> list[Record]:
+    return hold_out(records, spec.held_out)[0] if spec.held_out else records
 
 
 def to_be_labelled(cfg: CfgNode, pictures: Dataset, boxed: Sequence[str]) -> Dataset:

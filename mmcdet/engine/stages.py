@@ -134,7 +134,7 @@ def run_stages(
         elif edited := edited_datasets(Checkpoint.read(stage.checkpoint), stage.data):
             logger.warning(
                 "The labels of %s have changed since %s ended, so it has not learned from them. "
-                "Train again with --overwrite.",
+                "Train again, with --overwrite or in another folder.",
                 *(", ".join(edited), stage.name),
             )
         is_latest = not any(later.checkpoint.exists() for later in stages[index + 1 :])

@@ -116,8 +116,8 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
     caveat = {"pretrained_detector": pretrained, "caveat": PRETRAINED_CAVEAT} if pretrained else {}
     if pretrained and dataset.novel:
         logger.warning(PRETRAINED_CAVEAT)
-        is_lvis = "frequency" in dataset.categories[0]
-        leaked = list(dataset.novel) if is_lvis else leaked_classes(COCO_NAMES, dataset) or None
+        if boxes_of is None:  # or else only its labeller was pretrained
+            leaked = _known_to_pretrained(dataset) or None
     return (
         caveat
         | _labellers_part(model, dataset)
@@ -137,12 +137,20 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
     )
 
 
+def _known_to_pretrained(dataset: Dataset) -> list[str]:
+    """The novel classes that a pretrained detector has surely had boxes of."""
+    is_lvis = "frequency" in dataset.categories[0]
+    return list(dataset.novel) if is_lvis else leaked_classes(COCO_NAMES, dataset)
+
+
 def _labellers_part(model: TrainedModel, dataset: Dataset) -> dict[str, Any]:
     """A model's labels of a novel class are no leak, unless that model had true boxes of it."""
     if not (labellers := model.saw.get("labellers")):
         return {}
-    leaked = leaked_classes([name for own in labellers for name in own["boxes_of"] or ()], dataset)
-    if leaked:
+    boxed = [name for own in labellers for name in own["boxes_of"] or ()]
+    if any(own["pretrained_detector"] for own in labellers):
+        boxed += _known_to_pretrained(dataset)
+    if leaked := leaked_classes(boxed, dataset):
         logger.warning("Its labeller had boxes of these novel classes: %s", ", ".join(leaked))
     is_known = leaked or all(own["boxes_of"] is not None for own in labellers)
     return {

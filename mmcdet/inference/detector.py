@@ -82,8 +82,9 @@ class Question:
 
 
 class Detector:
-    def __init__(self, trained: TrainedModel) -> None:
+    def __init__(self, trained: TrainedModel, with_masks: bool = True) -> None:
         self._trained = trained
+        self._with_masks = with_masks
         self._fitted: dict[TrainedModel, tuple[Any, torch.Tensor]] = {}  # to the last examples
 
     @classmethod
@@ -145,7 +146,8 @@ class Detector:
             itertools.batched(prepared(), self._trained.cfg.TEST.IMS_PER_BATCH)
         ):
             origins, pictures, samples = zip(*batch, strict=True)
-            answers = itertools.chain(*map(_answers, groups, zip(*samples, strict=True)))
+            by_group = zip(groups, zip(*samples, strict=True), strict=True)
+            answers = [own for pair in by_group for own in _answers(*pair, self._with_masks)]
             for origin, picture, *parts in zip(origins, pictures, *answers, strict=True):
                 found, best = zip(*parts, strict=True)
                 prediction = self._prediction(found, names, origin, embeddings)
@@ -220,13 +222,13 @@ class Detector:
 
 @torch.no_grad()
 def _answers(
-    group: Sequence[Question], samples: Sequence[Sample]
+    group: Sequence[Question], samples: Sequence[Sample], with_masks: bool
 ) -> list[list[tuple[Instances, Instances]]]:
     """By question and picture: what reaches the threshold, and the best box in any case."""
 
     def answer(question: Question, finder: Finder, sample: Sample) -> tuple[Instances, Instances]:
         count = question.model.detector.detections_per_image
-        found = finder.find(question.vectors, count, with_masks=True)
+        found = finder.find(question.vectors, count, with_masks)
         found.pred_classes = question.class_ids[found.pred_classes]
         shown = found[found.scores >= question.threshold]
         return detector_postprocess(shown, *sample.original_size), found[:1]

@@ -18,7 +18,7 @@ from torch import nn
 
 from mmcdet.data.builtin.catalog import DataSpec
 from mmcdet.data.canvas import Canvas
-from mmcdet.data.samples import Sample, SampleText
+from mmcdet.data.samples import Sample, SampleText, looked_for
 from mmcdet.losses.registry import CAPTION_LOSS_REGISTRY
 from mmcdet.modeling.detector import OpenVocabularyDetector
 from mmcdet.modeling.illustration import Illustration
@@ -45,8 +45,7 @@ class Batch:
         true = set(names if self.truly_boxed is None else self.truly_boxed)
         if true.issuperset(names) and all(text.asked is None for text in self.texts):
             return None
-        asked = (true if text.asked is None else set(text.asked) for text in self.texts)
-        return np.array([[name in own for name in names] for own in asked])
+        return looked_for(self.texts, names, true)
 
 
 @dataclass

@@ -16,21 +16,24 @@ from mmcdet.config import as_overrides, flatten
 from mmcdet.data.files.images import UnreadableImage
 from mmcdet.data.files.listing import some_of, stamp
 from mmcdet.data.formats.writers import write_coco_records
-from mmcdet.data.records import Dataset, Labeller, Record, RecordFile
+from mmcdet.data.records import Annotation, Dataset, Labeller, Record, RecordFile
 from mmcdet.data.samples import read_record_image
 from mmcdet.data.unlabelled import label_files
 from mmcdet.engine.stages import Stage
 from mmcdet.inference.detector import Detector
-from mmcdet.inference.labels import choose_labels
+from mmcdet.inference.labels import NAMED_SHARE, choose_labels
 from mmcdet.modeling.backbones.feature_cache import cache_features_on_disk
+from mmcdet.modeling.detector import OpenVocabularyDetector
 from mmcdet.utils import distributed
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import file_digest
+from mmcdet.workflows.run_folder import writing_labels
 
 logger = logging.getLogger(__name__)
 
 LABELS_VERSION = 1  # raise it when the rules change: labels are cached
 PICTURES_PER_PART = 64  # a run that is stopped loses at most one part's work
+BEYOND_ANY_SIDE = 1e5
 LEAST_DETECTIONS = 300  # a picture, since captions may give thousands of names
 
 
@@ -59,7 +62,7 @@ def label_stage(stage: Stage) -> None:
             "%s labels the %d pictures of %s with: %s",
             *(stage.labeller, len(blank.records), blank.name, some_of(names)),
         )
-        job = _Job(Detector(model), blank, thresholds, boxed, identity)
+        job = _Job(Detector(model, with_masks=False), blank, thresholds, boxed, identity)
         parts = list(itertools.batched(range(len(blank.records)), PICTURES_PER_PART))
         share = parts[distributed.rank() :: distributed.world_size()]
         is_quiet = None if distributed.is_main() else True
@@ -75,7 +78,8 @@ def label_stage(stage: Stage) -> None:
                 "or lower LABELLING.THRESHOLD."
             )
         if distributed.is_main():
-            _write(path, blank, records, [labeller, *saw.get("labellers", [])])
+            with writing_labels(path):
+                _write(path, blank, records, [labeller, *saw.get("labellers", [])])
     distributed.wait_for_all()
 
 
@@ -83,6 +87,11 @@ def _labeller(stage: Stage) -> TrainedModel:
     checkpoint = Checkpoint.read(stage.labeller)
     cap = max(checkpoint.config.TEST.DETECTIONS_PER_IMAGE, LEAST_DETECTIONS)
     settings = {"MODEL.DEVICE": stage.cfg.MODEL.DEVICE, "TEST.DETECTIONS_PER_IMAGE": cap}
+    own_threshold = checkpoint.content.get("threshold") or OpenVocabularyDetector.unfitted_threshold
+    least = NAMED_SHARE * (stage.cfg.LABELLING.THRESHOLD or own_threshold)
+    for key, value in flatten(checkpoint.config).items():
+        if key.endswith("SCORE_THRESH_TEST"):
+            settings[key] = min(value, least)
     if not stage.cfg.LABELLING.WEIGHTS:  # this run's own, whose settings the user has chosen
         model = TrainedModel(checkpoint, as_overrides(settings), flatten(stage.cfg))
         cache_features_on_disk(model.detector)
@@ -106,17 +115,20 @@ class _Job:
 
     def _label(self, records: list[Record]) -> list[Record]:
         readable: list[Record] = []
+        names = self.blank.class_names
 
         def pictures() -> Iterator[Image.Image]:
             for record in records:
                 try:
                     picture = read_record_image(self.blank, record)
                 except UnreadableImage:  # training names and counts it
+                    everywhere = [0.0, 0.0, BEYOND_ANY_SIDE, BEYOND_ANY_SIDE]  # should it be mended
+                    doubt = Annotation(name=names[0], bbox=everywhere, area=0, crowd=True)
+                    record["objects"] = [doubt]
                     continue
                 readable.append(record)
                 yield picture
 
-        names = self.blank.class_names
         for number, (_, found) in enumerate(self.detector.stream(pictures(), names, threshold=0)):
             record = readable[number]
             named = record.get("named")

@@ -282,7 +282,9 @@ def _small_box(dataset: Dataset) -> float:
     for index in dataset.records.evenly_spaced(MEASURED_IMAGES):
         record = dataset.records[index]
         with contextlib.suppress(UnreadableImage):  # training names and counts it
-            side = max(upright_size(dataset.path_of(record)))
+            side = max(
+                record["size"] if "span" in record else upright_size(dataset.path_of(record))
+            )
             shares += [math.sqrt(math.prod(box["bbox"][2:])) / side for box in record["objects"]]
     if not shares:
         raise UserError(f"The pictures of the boxes are not in {dataset.images}. Check --images.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import fnmatch
 import io
 import logging
 import secrets
@@ -14,7 +15,7 @@ from detectron2.config import CfgNode
 
 from mmcdet.config import describe_changes, load_config, stage_config, with_overrides
 from mmcdet.data.builtin.catalog import resolve_spec
-from mmcdet.data.sources import starting_files
+from mmcdet.data.sources import all_specs, starting_files
 from mmcdet.data.unlabelled import label_files
 from mmcdet.engine.trackers import RUN_IDS
 from mmcdet.evaluation.file_names import REPORT, RESULTS, recognise_scores, scoring_files
@@ -67,9 +68,22 @@ def _files_of_run(cfg: CfgNode) -> list[str]:
         names += [BEST] * bool(own.TEST.EVAL_PERIOD) + [RUN_IDS] * bool(own.SOLVER.WRITERS)
         datasets = own.DATASETS
         scores = scoring_files(list(map(resolve_spec, datasets.TEST + datasets.TEST_CAPTIONS)))
-        labels = [path.name for path in label_files(own)]
-        names += [f"{stage}/{name}" for name in ("last.pth", *labels, *scores)]
+        names += [f"{stage}/{name}" for name in ("last.pth", *scores)]
     return names
+
+
+def _in_run(labels: Path) -> str:
+    return "/".join(labels.parts[-2:])
+
+
+@contextlib.contextmanager
+def writing_labels(path: Path) -> Iterator[None]:
+    """A model's labels become the user's own once they are edited."""
+    folder, name = run_folder(path.parents[1]), _in_run(path)
+    folder.check([name])
+    folder.record(name)
+    yield
+    folder.seal(name)
 
 
 @contextlib.contextmanager
@@ -80,6 +94,9 @@ def claim_run_folder(cfg: CfgNode, resume: bool, overwrite: bool) -> Iterator[Cf
         if distributed.is_main():
             folder = run_folder(cfg.OUTPUT_DIR)
             folder.check(_files_of_run(cfg))
+            if not resume:  # labels that have been corrected are the user's
+                stages = (stage_config(cfg, name) for name in cfg.STAGES)
+                folder.check(_in_run(path) for own in stages for path in label_files(own))
             if (config := folder.path / CONFIG).exists() and not starts_with(config, CONFIG_HEADER):
                 raise UserError(f"No run wrote {config}. Move it, or choose another --output.")
             folder.record()
@@ -126,7 +143,9 @@ def _check_run(cfg: CfgNode, output: OutputFolder, resume: bool, overwrite: bool
     if overwrite:
         output.check_removable(output.files())
         files = {(folder / name).resolve() for name in output.files()}
-        for needed in (f for name in cfg.STAGES for f in starting_files(stage_config(cfg, name))):
+        stages = [stage_config(cfg, name) for name in cfg.STAGES]
+        boxes = [spec.boxes for own in stages for spec in all_specs(own)]
+        for needed in [*boxes, *(file for own in stages for file in starting_files(own))]:
             if Path(needed).resolve() in files:
                 raise UserError(
                     f"--overwrite would remove {needed}, which this run starts from. "
@@ -197,6 +216,8 @@ def _bring_back_replaced_run(folder: OutputFolder) -> None:
         _move(names, replaced, folder.path)
         shutil.rmtree(replaced)
         folder.record(*names)
+        for name in fnmatch.filter(names, "*/labels-*.json"):
+            folder.seal(name)
 
 
 def _move(names: list[str], source: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """Labels made by a model: the rules, the losses, the files, and what a run then says of itself."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -8,17 +9,20 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import EVERY_DETECTOR, TINY_MODELS
+from conftest import EVERY_DETECTOR, OWL, TINY_MODELS
 from helpers import with_samples
 
 import mmcdet
 from mmcdet.cli import main
+from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.builtin.scenes import BASE, NOVEL
 from mmcdet.data.samples import SampleText
+from mmcdet.data.unlabelled import load_pictures
 from mmcdet.engine.feed import announce
 from mmcdet.inference.detector import Prediction
 from mmcdet.inference.labels import choose_labels
 from mmcdet.methods.base import Batch
+from mmcdet.modeling.detectors.owl_examples import vectors_of_examples
 
 FROZEN_CLIP = "quick/coco_mini_best.yaml"
 
@@ -51,10 +55,10 @@ def test_which_detections_become_labels():
 
 
 def test_a_class_that_nobody_looked_for_is_no_negative():
-    texts = [SampleText(0), SampleText(1, asked=("moon",))]
+    texts = [SampleText(0), SampleText(1, asked=("moon",)), SampleText(2, ("star",), asked=())]
     assert Batch(0, texts[:1], None).looked_for(["cross", "moon"]) is None
     looked_for = Batch(0, texts, None, truly_boxed={"cross"}).looked_for(["cross", "moon", "star"])
-    assert looked_for.tolist() == [[True, False, False], [False, True, False]]
+    assert looked_for.tolist() == [[True, False, False], [False, True, False], [False, False, True]]
 
 
 @pytest.mark.parametrize("name", EVERY_DETECTOR)
@@ -84,7 +88,6 @@ def self_training(tiny_config_file, tiny_settings):
         STAGES=["boxes", "stage1"],
         STAGE__stage1__DATASETS__UNLABELLED=tiny_settings["DATASETS.CAPTIONS"],
         LABELLING__THRESHOLD=1e-30,  # a toy is sure of nothing
-        MODEL__ROI_HEADS__SCORE_THRESH_TEST=0.0,
     )
 
 
@@ -133,6 +136,43 @@ def test_a_resumed_stage_keeps_its_labels_and_ends_alike(run, self_training, tmp
     assert all(torch.equal(whole[key], parts[key]) for key in whole)
 
 
+def test_corrected_labels_are_never_replaced(run, self_training, tmp_path):
+    folder = shutil.copytree(run.folder, tmp_path / "run")
+    path = folder / "stage1/labels-1.json"
+    data = [{"boxes": str(path), "images": str(tmp_path)}]
+    with pytest.raises(mmcdet.UserError, match="would remove"):
+        changes = {"DATASETS.TRAIN": data, "STAGES": ["boxes"]}
+        mmcdet.train(self_training, output=folder, overwrite=True, overrides=changes)
+    corrected = read(path)
+    del corrected["annotations"][0]
+    path.write_text(json.dumps(corrected))
+    with pytest.raises(mmcdet.UserError, match="never replaced"):
+        mmcdet.train(self_training, output=folder, overwrite=True)
+    mmcdet.train(self_training, output=folder, resume=True)
+    assert read(path) == corrected
+
+
+def test_a_box_file_with_no_box_lists_pictures_to_label(scene_folder, tmp_path):
+    content = read(scene_folder / "annotations/instances_val.json") | {"annotations": []}
+    (tmp_path / "empty.json").write_text(json.dumps(content))
+    spec = resolve_spec({"boxes": tmp_path / "empty.json", "images": scene_folder / "val"})
+    assert len(load_pictures(spec).records) == len(content["images"])
+
+
+def test_owls_vectors_are_not_fitted_against_doubtful_boxes(tiny_trainer):
+    trainer = tiny_trainer(OWL, SOLVER__SOURCES=["boxes"])
+    detector, (share,) = trainer.method.detector, trainer.steps[0]
+
+    def highest_logits(doubtful):
+        asked = tuple(detector.class_names)
+        changes = {"doubtful": doubtful, "text": lambda s: dataclasses.replace(s.text, asked=asked)}
+        canvases = with_samples(share, **changes).canvases
+        vectors = vectors_of_examples(detector, canvases, asked, detector.class_vectors, True)
+        return detector.patches(detector.images(canvases[0])).logits(vectors).mean()
+
+    assert highest_logits(np.float32([[-1e6, -1e6, 1e6, 1e6]])) > highest_logits(np.zeros((0, 4)))
+
+
 def test_two_ranks_make_the_labels_that_one_does(run, self_training, tmp_path):
     script = tmp_path / "two.py"
     script.write_text(
@@ -174,6 +214,7 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     words = [str(word) for pair in small.items() for word in pair]
     val = ["--val-boxes", f"{scene_folder}/annotations/instances_val.json"]
     val += ["--val-images", f"{scene_folder}/val", "LABELLING.THRESHOLD", "0.001"]
+    val += ["--novel", "star"]
     main(["train", "--images", "photos", "--classes", "Star,ring", "--output", "run", *val, *words])
     labels = read(tmp_path / "run/boxes/labels-1.json")
     assert [category["name"] for category in labels["categories"]] == ["Star", "ring"]
@@ -182,6 +223,8 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     assert type(detector.model).__name__ == "TextRCNN" and set(detector.classes) <= {"Star", "ring"}
     protocol = read(tmp_path / "run/results.json")["val"]["protocol"]
     assert "owlvit" in protocol["pretrained_detector"] and "caveat" in protocol
+    assert protocol["novel_classes_with_training_boxes"] == []
+    assert protocol["novel_classes_with_labellers_boxes"] is None
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,15 @@ Boxes are xyxy fractions of the square, and padding is all zeros.
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from mmcdet.data.canvas import Canvas
+from mmcdet.data.samples import SampleText, looked_for
 from mmcdet.modeling.detectors.owl import Owl, Patches
 from mmcdet.modeling.detectors.owl_losses import match, owl_sums
-from mmcdet.modeling.ops.boxes import has_area, paired_iou, take
+from mmcdet.modeling.ops.boxes import centres_of, has_area, lie_in, paired_iou, take
 from mmcdet.modeling.ops.padding import padded_ids
 from mmcdet.utils.devices import send
 
@@ -38,9 +40,17 @@ def vectors_of_examples(
     """`fit_vectors`, on the canvases' boxes of the classes `names`."""
     label_of = {name: label for label, name in enumerate(names)}
     parts, boxes, labels = [], [], []
+    texts: list[SampleText] = []
+    clear = []
     for canvas in canvases:
         with detector.precision():
-            parts.append(vars(detector.patches(detector.images(canvas))).values())
+            own = detector.patches(detector.images(canvas))
+        parts.append(vars(own).values())
+        texts += [sample.text for sample in canvas]
+        doubtful = np.zeros_like(canvas.boxes) if canvas.doubtful is None else canvas.doubtful
+        clear.append(
+            ~lie_in(centres_of(own.boxes), send(doubtful / detector.side, detector.device))
+        )
         for sample in canvas:
             rows = [row for row, name in enumerate(sample.text.box_names) if name in label_of]
             boxes.append(sample.boxes[rows] / detector.side)
@@ -50,7 +60,12 @@ def vectors_of_examples(
     patches = Patches(*map(torch.cat, zip(*parts, strict=True)))
     truth = send(torch.nn.utils.rnn.pad_sequence(boxes, batch_first=True), detector.device)
     ids, _ = padded_ids(labels, detector.device)
-    return fit_vectors(patches, truth, ids, named, detector.any_object, is_exhaustive)
+    counted = None
+    if any(text.asked is not None for text in texts):  # a model made some of the boxes
+        truly_boxed = {name for text in texts if text.asked is None for name in text.box_names}
+        asked = send(looked_for(texts, names, truly_boxed), detector.device)
+        counted = torch.cat(clear)[..., None] & asked[:, None]
+    return fit_vectors(patches, truth, ids, named, detector.any_object, is_exhaustive, counted)
 
 
 def fit_vectors(
@@ -60,10 +75,12 @@ def fit_vectors(
     named: torch.Tensor,
     any_object: torch.Tensor,
     is_exhaustive: bool,
+    counted: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """(K, D), from the names' own vectors `named`. A class with no box keeps its name's.
 
     Unless the boxes are exhaustive, what looks like an example in its picture is no negative.
+    Otherwise `counted` (N, P, K) may say where the negatives are.
     """
     with torch.no_grad():
         logits = patches.logits(named).maximum(patches.logits(any_object).amax(2, keepdim=True))
@@ -74,7 +91,8 @@ def fit_vectors(
         guess, trust = _first_guess(patches, rows, members.float(), named, any_object, mean)
         guess = guess + ((named - guess) @ mean)[:, None] * lift
         lifts = (1 - trust) * lift  # a few pictures would only upset a known name's bias
-        counted = None if is_exhaustive else _sure_negatives(patches, truth, rows, members, guess)
+        if not is_exhaustive:
+            counted = _sure_negatives(patches, truth, rows, members, guess)
 
     offsets, biases = torch.zeros_like(named), torch.zeros_like(named[:, :1])
     rates = {offsets.requires_grad_(): OFFSET_RATE, biases.requires_grad_(): BIAS_RATE}
