@@ -1,8 +1,10 @@
 """The `mmcdet` command. Each subcommand imports PyTorch only when it runs, so --help is instant."""
 
 import argparse
+import atexit
 import gc
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +45,10 @@ def run_as_program() -> None:
     """The imports make millions of lasting objects, which the collector would keep walking."""
     gc.set_threshold(200_000)
     main()
+    if sys.argv[1] == "predict":  # taking PyTorch's modules apart takes as long as a picture does
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from mmcdet.cli import main
+from mmcdet.data.builtin.catalog import resolve_spec
+from mmcdet.data.datasets import load_training_boxes
 
 CLASSES = ["Animal", "Dog", "Cat", "Pet", "Paw"]
 HIERARCHY = {
@@ -162,3 +164,11 @@ def test_the_real_sample(shared, tmp_path):
     )
     assert (flat["per_class"]["Animal"]["AP50"], whole["per_class"]["Animal"]["AP50"]) == (None, 0)
     assert whole["per_class"]["Zebra"] == flat["per_class"]["Zebra"]
+
+
+def test_a_class_with_only_a_group_box_is_not_absent_in_training(tmp_path):
+    boxes = [("a", "Dog", LEFT, 1), ("a", "Cat", RIGHT, 0)]
+    scores(tmp_path, boxes, [("a", "Dog", 1), ("a", "Paw", 0)], [("a", "Cat", RIGHT)])
+    files = {key: tmp_path / f"{key}.csv" for key in ("boxes", "labels", "class_names")}
+    (record,) = load_training_boxes(resolve_spec({"images": "", **files})).records
+    assert record["verified"] == ["Paw"]
