@@ -3,6 +3,7 @@
 import argparse
 import logging
 from pathlib import Path
+from typing import Any
 
 from mmcdet.cli.process import add_launch_arguments, add_overrides, run_on_all_ranks
 from mmcdet.cli.train import config_of
@@ -45,7 +46,8 @@ def _demo(args: argparse.Namespace) -> None:
     results = run_experiment(cfg, resume, args.overwrite)
     logger.info("\nAP50 on unseen scenes. These classes never had a box: %s.", ", ".join(NOVEL))
     for stage, result in results.items():
+        first: dict[str, Any] = next(iter(result.values()), {})
         for kind, label in (("bbox", ""), ("segm", "   (masks)")):
-            if scores := next(iter(result.values()), {}).get(kind):
+            if scores := first.get(kind):
                 novel, base = scores["AP50-novel"], scores["AP50-base"]
                 logger.info("  after %-8s novel %5.1f   base %5.1f%s", stage, novel, base, label)

@@ -132,7 +132,7 @@ class RunScores:
         own = {"AP": first["bbox"]["AP"] or 0, "labels": first["protocol"]["labels_digest"]}
         best = Checkpoint.read(path).content["validation"] if path.exists() else None
         if not best or best["labels"] != own["labels"] or best["AP"] <= own["AP"]:
-            more = {"validation": own | {"iteration": iteration}}
+            more: dict[str, Any] = {"validation": own | {"iteration": iteration}}
             more |= {"threshold": fitted_threshold(results)}
             write_checkpoint(path, Checkpoint.read(stage.checkpoint).student | more)
 

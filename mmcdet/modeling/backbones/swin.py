@@ -1,5 +1,7 @@
 """Swin's shifted windows on maps of any size, as detectors use them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.models.swin_transformer import SwinTransformerBlock
@@ -18,6 +20,7 @@ class PadFirstBlock(SwinTransformerBlock):
 
 
 def pad_before_shifting(model: nn.Module) -> None:
+    block: Any
     for block in model.modules():
-        if type(block) is SwinTransformerBlock and any(block.shift_size):
+        if block.__class__ is SwinTransformerBlock and any(block.shift_size):
             block.__class__ = PadFirstBlock
