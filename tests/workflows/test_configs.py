@@ -143,7 +143,10 @@ def test_no_config_key_is_ignored(
             take_a_step(stage_config(cfg, cfg.STAGES[-1]))
     main(["train", "--config-file", tiny_config_file(), "--output", str(tmp_path / "run")])
     onward = tiny_config_file(
-        MODEL__WEIGHTS=str(tmp_path / "run/model_final.pth"), STAGES=["boxes"]
+        MODEL__WEIGHTS=str(tmp_path / "run/model_final.pth"),
+        STAGES=["boxes"],
+        DATASETS__UNLABELLED=[{"images": scene_specs["demo_captions"].images}],
+        LABELLING__THRESHOLD=1e-30,
     )
     main(["train", "--config-file", onward, "--output", str(tmp_path / "onward")])
     boxes, captions = scene_specs["demo_boxes"], scene_specs["demo_captions"]
