@@ -48,7 +48,7 @@ class TrainingData:
     def datasets(self) -> list[Dataset]:
         return [dataset for source in self.sources for dataset in source.datasets]
 
-    @property
+    @cached_property
     def model_labelled(self) -> list[Dataset]:
         """Any that the stage labels itself come last."""
         return [dataset for dataset in self.datasets if dataset.labellers is not None]

@@ -112,6 +112,7 @@ def run_stages(
             if has_labels or not is_finished:
                 with distributed.one_rank_first():
                     stage.data = load_training_data(stage.cfg, files)
+        score = functools.partial(validate, stage)
         if not is_finished:
             start = stage if has_begun else stages[index - 1] if index else None
             checkpoint = Checkpoint.read(start.checkpoint) if start else None
@@ -123,10 +124,7 @@ def run_stages(
                 trainer.begin()
             if distributed.is_main():  # these scores are of weights that now change
                 (stage.folder / "results.json").unlink(missing_ok=True)
-            title, score = (
-                f"{stage.name} ({index + 1}/{len(stages)})",
-                functools.partial(validate, stage),
-            )
+            title = f"{stage.name} ({index + 1}/{len(stages)})"
             train_stage(trainer, stage.checkpoint, stage.offset, title, hooks, score)
             if words := set(trainer.taught_vectors() or ()) - {*stage.data.class_names}:
                 logger.info("The captions taught %d words: %s", len(words), some_of(sorted(words)))
@@ -139,7 +137,6 @@ def run_stages(
             )
         is_latest = not any(later.checkpoint.exists() for later in stages[index + 1 :])
         if is_finished and distributed.gather(is_latest)[0]:
-            score = functools.partial(validate, stage)
             score_finished_stage(stage.cfg, stage.offset, stage.num_steps, score)
         # Now, as scoring may fail. A finished run's file stays, with the threshold fitted to it.
         is_current = is_finished and stage.final_model.exists()

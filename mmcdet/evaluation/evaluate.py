@@ -118,23 +118,21 @@ def _origin(model: TrainedModel, dataset: Dataset, protocol: Protocol) -> dict[s
         logger.warning(PRETRAINED_CAVEAT)
         if boxes_of is None:  # or else only its labeller was pretrained
             leaked = _known_to_pretrained(dataset) or None
-    return (
-        caveat
-        | _labellers_part(model, dataset)
-        | {
-            "weights": str(model.checkpoint.path),
-            "answered_by": model.answering(dataset.class_names),
-            "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
-            "image_size": [side or cfg.INPUT.MIN_SIZE_TEST, side or cfg.INPUT.MAX_SIZE_TEST],
-            "detections_per_pass": protocol.per_pass,
-            "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
-            "text_encoder": cfg.TEXT.MODEL,
-            "prompts": cfg.TEXT.PROMPTS,
-            "trained_on": model.saw["datasets"],
-            "novel_classes_with_training_boxes": leaked,
-            "test_names_in_concepts": model.saw["test_names_in_concepts"],
-        }
-    )
+    return {
+        **caveat,
+        **_labellers_part(model, dataset),
+        "weights": str(model.checkpoint.path),
+        "answered_by": model.answering(dataset.class_names),
+        "precision": str(autocast_dtype(cfg.TEST.DTYPE, model.device)).removeprefix("torch."),
+        "image_size": [side or cfg.INPUT.MIN_SIZE_TEST, side or cfg.INPUT.MAX_SIZE_TEST],
+        "detections_per_pass": protocol.per_pass,
+        "classes_per_pass": protocol.classes_per_pass or len(dataset.categories),
+        "text_encoder": cfg.TEXT.MODEL,
+        "prompts": cfg.TEXT.PROMPTS,
+        "trained_on": model.saw["datasets"],
+        "novel_classes_with_training_boxes": leaked,
+        "test_names_in_concepts": model.saw["test_names_in_concepts"],
+    }
 
 
 def _known_to_pretrained(dataset: Dataset) -> list[str]:

@@ -34,8 +34,8 @@ def choose_labels(
             missing.discard(name)
     kept = list(sure)
     for row, (name, score) in enumerate(zip(found.labels, scores, strict=True)):
-        is_new = not (overlaps[row, kept] > SAME_DOUBT_IOU).any()
-        if is_new and score >= DOUBT_SHARE * thresholds[name]:
+        is_likely = score >= DOUBT_SHARE * thresholds[name]
+        if is_likely and not (overlaps[row, kept] > SAME_DOUBT_IOU).any():
             kept.append(row)
 
     def annotation(row: int) -> Annotation:

@@ -131,11 +131,10 @@ class _Job:
 
         for number, (_, found) in enumerate(self.detector.stream(pictures(), names, threshold=0)):
             record = readable[number]
-            named = record.get("named")
-            if named is not None:
-                record["asked"] = sorted(self.boxed.union(named))
-            allowed = names if named is None else self.boxed.union(named)
-            record["objects"] = choose_labels(found, self.thresholds, allowed, named or ())
+            allowed, named = names, record.get("named", [])
+            if "named" in record:
+                allowed = record["asked"] = sorted(self.boxed.union(named))
+            record["objects"] = choose_labels(found, self.thresholds, allowed, named)
             record["size"] = list(found.size)
         return records
 
