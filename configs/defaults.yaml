@@ -82,9 +82,9 @@ MODEL:
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
   BACKBONE:
-    NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn}_backbone, or Detectron2's
-    FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all
-    CACHE_GB: 0.0  # disk space for a frozen timm or OWL backbone's outputs on a CPU; 0: no cache
+    NAME: build_folded_resnet_backbone  # or build_{folded_resnet_fpn,timm,fused_timm,timm_fpn,vit,fused_vit}_backbone, or Detectron2's
+    FREEZE_AT: 2  # 1: the stem; 2: res2 too; ... 5: all. A ViT's stages are quarters of its blocks
+    CACHE_GB: 0.0  # disk space for each frozen backbone's outputs on a CPU; 0: no cache
   RESNETS:
     DEPTH: 50
     OUT_FEATURES: [res4]
@@ -103,12 +103,14 @@ MODEL:
     NAME: resnet50.a1_in1k
     PRETRAINED: true
     OUT_FEATURES: [res4]  # res2 to res5, by stride
+    VIT_BLOCKS: [12]  # in their place, of a vision transformer: block<n> is the map after block n
     OPTIONS: []  # key, value, ... for timm.create_model
     SWIN_PADS_FIRST: true  # before it shifts windows; false is timm's order. A checkpoint keeps its own
-  FUSION:  # build_fused_timm_backbone: adds the map `fused`, at the finest stride of OUT_FEATURES
+  FUSION:  # build_fused_{timm,vit}_backbone: adds the map `fused`, at the backbone's finest stride
     CHANNELS: 128
     NUM_CONVS: 1
     EXTRA_LEVELS: 0  # fused2, fused4, ...: `fused`, averaged to coarser strides
+    FINER_LEVEL: false  # fused_fine: `fused`, deconvolved to half of its stride
   FPN:
     IN_FEATURES: []  # for our backbones, none means all of OUT_FEATURES
     FUSE_TYPE: !choice [sum, avg]
@@ -125,6 +127,7 @@ MODEL:
     POST_NMS_TOPK_TRAIN: 2000
     POST_NMS_TOPK_TEST: 256
     NMS_THRESH: 0.9
+    BACKGROUND_WEIGHT: 1.0  # of the negatives outside every true box, where objects may lack one
   ANCHOR_GENERATOR:
     NAME: DefaultAnchorGenerator
     SIZES: [[32, 64, 128, 256, 512]]
@@ -189,8 +192,10 @@ MODEL:
     NMS_THRESH_TEST: 0.5
   CLASSIFIER:
     SCALE: 50.0  # logit = SCALE x cosine, in the classifier and in every caption loss
-  CLIP_NAMING:  # TextRCNN on a frozen CLIP ResNet: probability = detector's^(1 - w) x CLIP's^w
+  CLIP_NAMING:  # TextRCNN with a frozen CLIP ResNet: probability = detector's^(1 - w) x CLIP's^w
     ENABLED: false
+    TIMM: {NAME: "", OPTIONS: []}  # one that runs beside the backbone; by default it is the backbone
+    ZOOM: 1.0  # that one sees the resized picture so much larger
     POOL: !choice [mean, attention]  # of the values of CLIP's attention pool, over the box
     TEMPERATURE: 0.01
     # What else a region might be. None of OV-COCO's novel classes is among them.

@@ -134,7 +134,7 @@ def _overridden(settings: Settings, overrides: Sequence[Any]) -> CfgNode:
     given = chosen_settings(overrides)
     if "SOLVER.MAX_ITER" in given:  # or a config's EPOCHS would win over it
         given.setdefault("SOLVER.EPOCHS", 0)
-    settings = {key: value for key, value in settings.items() if _plain_key(key) not in given}
+    settings = {key: given.get(_plain_key(key), value) for key, value in settings.items()}
     return config_from_settings(settings | given)
 
 

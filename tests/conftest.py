@@ -174,14 +174,21 @@ TINY_RESNET_AND_TEACHER = {
     "MMCDET.TEACHER.FEEDFORWARD": 16,
     "MMCDET.TEACHER.REGIONS_PER_CONCEPT": 3,
 }
+DINOV2 = "quick/coco_mini_best.yaml"
+TINY_CLIP_RESNET = ["width_factor", 0.125, "zero_init_last", False]
+TINY_LIGHT_HEADS = {
+    "MODEL.FUSION.CHANNELS": 16,
+    "MODEL.CENTERNET.SIZE_RANGES": [[0, 20], [15, 40], [30, 1000]],
+    "MODEL.CENTERNET.POST_NMS_TOPK_TEST": 12,
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+}
 TINY_MODELS = {
-    "quick/coco_mini_best.yaml": {
-        "MODEL.TIMM.OPTIONS": ["width_factor", 0.125, "zero_init_last", False],
-        "MODEL.FUSION.CHANNELS": 16,
-        "MODEL.CENTERNET.SIZE_RANGES": [[0, 20], [15, 40], [30, 1000]],
-        "MODEL.CENTERNET.POST_NMS_TOPK_TEST": 12,
-        "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
-        "MODEL.ROI_BOX_HEAD.FC_DIM": 16,
+    "quick/coco_mini_clip.yaml": TINY_LIGHT_HEADS | {"MODEL.TIMM.OPTIONS": TINY_CLIP_RESNET},
+    DINOV2: TINY_LIGHT_HEADS
+    | {
+        "MODEL.TIMM.OPTIONS": ["embed_dim", 16, "num_heads", 2, "img_size", 70],
+        "MODEL.CLIP_NAMING.TIMM.OPTIONS": TINY_CLIP_RESNET,
     },
     "aligndet/swin_t.yaml": {
         "MODEL.TIMM.NAME": "test_resnet",
@@ -241,13 +248,15 @@ def tiny_config_file(tiny_settings, tiny_clip, tiny_owls, tmp_path_factory):
 
     def write(name="mmcdet/ovcoco_r50_c4.yaml", **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}
-        clip = {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip} if "best" in name else {}
+        clip = {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip} if "coco_mini" in name else {}
         if name == OWL:
             own = {key: v for key, v in tiny_settings.items() if not key.startswith("TEXT.")}
             own |= {"MODEL.WEIGHTS": str(tiny_owls["owlvit"]), "STAGES": ["blocks"]}
             own |= {"MODEL.OWL.TUNED_BLOCKS": 1, "SOLVER.SOURCES": ["boxes", "captions"]}
         else:
             own = tiny_settings | clip | (TINY_FPN if name == FPN else TINY_MODELS[name])
+        if name == DINOV2:  # its `labels` stage needs a trained model
+            own |= {"STAGES": ["boxes", "captions"]}
         overrides = own | changes
         cfg = load_recipe(name, [item for pair in overrides.items() for item in pair])
         path = tmp_path_factory.mktemp("config") / "tiny.yaml"

@@ -137,11 +137,12 @@ class Checkpoint:
         They are checked, as are those of the models that it has kept. `overrides` are the user's.
         """
         chosen = chosen_settings(overrides)
+        timm_keys = ("MODEL.TIMM.", "MODEL.CLIP_NAMING.TIMM.")
         model: Checkpoint | None = self
         while model:
             check_harmless(flatten(model.config) | chosen, chosen, self.path)
             untrained = {"MODEL.TIMM.PRETRAINED": False}
-            own = {key: value for key, value in chosen.items() if key.startswith("MODEL.TIMM.")}
+            own = {key: value for key, value in chosen.items() if key.startswith(timm_keys)}
             model._check_shapes(with_overrides(model.config, as_overrides(own | untrained)))
             model = model.earlier
         of_run = ("CONCEPTS.", "SOLVER.", "STAGE", *OF_ITS_MACHINE)

@@ -49,6 +49,7 @@ LIMITS = {
     "*.NUM_CONV*": 64,
     "*.NUM_FC": 64,
     "*.EXTRA_LEVELS": 8,
+    "*.CLIP_NAMING.ZOOM": 2,
     "*.CACHE_GB": 1000,
     "*.NUM_REGIONS": 10_000,
     "*.NUM_CONCEPTS": 100_000,
@@ -69,7 +70,7 @@ TIMM_OPTIONS = {
     "output_stride": 32,
 }
 MOST_ITEMS, MOST_NAMES, LONGEST_TEXT = 256, 100_000, 4096
-TIMM_NAME = re.compile(r"[\w.-]+")  # one of timm's own: no hf-hub: or local-dir:
+TIMM_NAME = re.compile(r"[\w.-]*")  # one of timm's own: no hf-hub: or local-dir:
 
 
 def stored_config(stored: Settings, path: Path) -> CfgNode:
@@ -85,7 +86,7 @@ def stored_config(stored: Settings, path: Path) -> CfgNode:
 
 def _is_plain(key: str, value: Any) -> bool:
     """Lists that share their items can unfold without end, and so can text that is read as YAML."""
-    if key == "MODEL.TIMM.OPTIONS" and isinstance(value, list):  # a mapping is refused by its name
+    if key.endswith(".TIMM.OPTIONS") and isinstance(value, list):  # a mapping is refused by name
         value = [None if isinstance(item, dict) else item for item in value]
     if isinstance(value, str) and not takes_text(key):
         return False
@@ -117,9 +118,9 @@ def check_harmless(settings: Settings, chosen: Settings, path: Path) -> None:
 
 
 def _fault(key: str, value: Any) -> str | None:
-    if key == "MODEL.TIMM.NAME":
+    if key.endswith(".TIMM.NAME"):
         return None if TIMM_NAME.fullmatch(value) else f"is {value!r}, not one of timm's own"
-    if key == "MODEL.TIMM.OPTIONS":
+    if key.endswith(".TIMM.OPTIONS"):
         return _timm_fault(value)
     limit = next((LIMITS[rule] for rule in LIMITS if fnmatch.fnmatchcase(key, rule)), None)
     if limit is None or _is_within(value, limit):

@@ -40,7 +40,7 @@ from mmcdet.workflows.schedule import Amounts, fit_schedule
 logger = logging.getLogger(__name__)
 
 OWL_RECIPE, FINE_TUNING_RECIPE = "finetune/owl.yaml", "finetune/own_data.yaml"
-FROZEN_CLIP_RECIPE = "finetune/frozen_clip.yaml"
+FROZEN_CLIP_RECIPE, STUDENT_RECIPE = "finetune/frozen_clip.yaml", "finetune/student.yaml"
 NOT_OF_OWL = (
     *("MODEL.TIMM.", "MODEL.FUSION.", "MODEL.CENTERNET.", "MODEL.RPN.", "MODEL.ROI_HEADS."),
     *("MODEL.CLIP_NAMING.", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "STAGE.boxes."),
@@ -118,7 +118,7 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
     if files.needs_labels:
         unlabelled = captions or _spec("images", "--classes", files.images)
         check_present([unlabelled])
-        config_file = config_file or (None if files.weights else FROZEN_CLIP_RECIPE)
+        config_file = config_file or (None if files.weights else STUDENT_RECIPE)
     cfg = _recipe(files.weights, config_file, overrides)
     is_owl = cfg.MODEL.META_ARCHITECTURE == "Owl"
     if is_owl and (unused := [key for key in chosen if key.startswith(NOT_OF_OWL)]):
@@ -155,9 +155,14 @@ def own_data_config(files: OwnFiles, config_file: str | None, overrides: Sequenc
         device = distributed.choose_device(chosen.get("MODEL.DEVICE", cfg.MODEL.DEVICE))
         own |= fit_schedule(cfg, amounts, device.type)
     present = {"boxes"} if train or unlabelled else set()
-    own |= _stages(
-        cfg, own.get("STAGES", cfg.STAGES), present | ({"captions"} if captions else set())
-    )
+    stages = own.get("STAGES", cfg.STAGES)
+    # A recipe's self-training stage labels the user's captioned pictures, or is left out.
+    self_trained = [name for name in stages if _labels_own_pictures(cfg, name)]
+    if captions and present:
+        own |= {f"STAGE.{name}.DATASETS.UNLABELLED": [_entry(captions)] for name in self_trained}
+    else:
+        stages = [name for name in stages if name not in self_trained] or stages
+    own |= _stages(cfg, stages, present | ({"captions"} if captions else set()))
     return with_overrides(with_overrides(cfg, as_overrides(own)), overrides)
 
 
@@ -289,6 +294,11 @@ def _small_box(dataset: Dataset) -> float:
     if not shares:
         raise UserError(f"The pictures of the boxes are not in {dataset.images}. Check --images.")
     return float(np.quantile(shares, 0.25))
+
+
+def _labels_own_pictures(cfg: CfgNode, stage: str) -> bool:
+    pictures = stage_config(cfg, stage).DATASETS.UNLABELLED
+    return bool(pictures) and not cfg.DATASETS.UNLABELLED
 
 
 def _stages(cfg: CfgNode, stages: Sequence[str], present: set[str]) -> Settings:

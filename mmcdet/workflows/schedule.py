@@ -1,6 +1,7 @@
 """Picture sizes, augmentation and step counts that fit a data set and a device.
 
-Work is counted in passes over one picture whose long side is `BASE_SIDE`.
+Work is counted in passes over one picture whose long side is the base: `BASE_SIDE`, or for a vision
+transformer the side that its config gives captions.
 """
 
 import math
@@ -84,9 +85,10 @@ def _fit_boxes_then_captions(cfg: CfgNode, amounts: Amounts, kind: str) -> Setti
         settings["SOLVER.BASE_LR"] = cfg.SOLVER.BASE_LR / 10
         passes = passes if kind == "gpu" else CPU_EPOCHS * count
     elif count:
-        side = _side(amounts, kind)
-        work = (side / BASE_SIDE) ** 2
-        settings |= _views(side, amounts, kind)
+        base = cfg.INPUT.MAX_SIZE_CAPTIONS if "_vit_" in cfg.MODEL.BACKBONE.NAME else BASE_SIDE
+        side = _side(base, amounts, kind)
+        work = (side / base) ** 2
+        settings |= _views(side, work * count, amounts, kind)
         if count < MANY_IMAGES:
             settings["SOLVER.BASE_LR"] = FEW_IMAGES_RATE
         if kind == "cpu":
@@ -99,18 +101,17 @@ def _fit_boxes_then_captions(cfg: CfgNode, amounts: Amounts, kind: str) -> Setti
     }
 
 
-def _side(amounts: Amounts, kind: str) -> int:
+def _side(base: int, amounts: Amounts, kind: str) -> int:
     side = min(SMALL_BOX_PIXELS / max(amounts.small_box, 1e-6), LONGEST_SIDE[kind])
     if kind == "cpu":  # each picture and its mirror image go through the backbone once
-        side = min(side, BASE_SIDE * math.sqrt(BACKBONE_PASSES / (2 * amounts.images)))
-    return max(BASE_SIDE, int(side) // 32 * 32)
+        side = min(side, base * math.sqrt(BACKBONE_PASSES / (2 * amounts.images)))
+    return max(base, int(side) // 32 * 32)
 
 
-def _views(side: int, amounts: Amounts, kind: str) -> Settings:
+def _views(side: int, work: float, amounts: Amounts, kind: str) -> Settings:
     """On a CPU, only as many views of a picture as the feature cache has time to be filled with."""
     short_sides, flip = [round(side * share / 10) for share in range(4, 11)], True
     if kind == "cpu":
-        work = amounts.images * (side / BASE_SIDE) ** 2
         flip = 2 * (work + amounts.captioned) <= BACKBONE_PASSES
         has_time = 2 * (work * (1 + SMALLER_VIEW_WORK) + amounts.captioned) <= BACKBONE_PASSES
         short_sides = [round(side * SMALLER_VIEW)] * has_time + [side]

@@ -23,7 +23,7 @@ C4, CASCADE, ATSS, DEFAULT = (
     "mmcdet/ovcoco_r50_c4.yaml",
     "mmcdet/ovlvis_centernet2.yaml",
     "aligndet/swin_t.yaml",
-    "quick/coco_mini_best.yaml",
+    "quick/coco_mini_clip.yaml",
 )
 PICTURE = np.zeros((40, 40, 3), np.uint8)
 
@@ -83,6 +83,8 @@ def largest_weight():
         {"MODEL.TIMM.OPTIONS": ["pretrained_cfg_overlay", {"file": "secret.pth"}]},
         {"MODEL.TIMM.OPTIONS": ["layers", [1, 1, 1, 10**6]]},
         {"MODEL.TIMM.NAME": "local-dir:elsewhere"},
+        {"MODEL.CLIP_NAMING.TIMM.NAME": "local-dir:elsewhere"},
+        {"MODEL.CLIP_NAMING.TIMM.OPTIONS": ["checkpoint_path", "secret.pth"]},
         {"INPUT.MIN_SIZE_TEST": 100_000},
         {"INPUT.PAD_MULTIPLE_TEST": 100_000},
         {"MODEL.ATSS.TOPK_CANDIDATES_TEST": 10**9},

@@ -170,7 +170,7 @@ def test_a_faulty_feature_cache_changes_no_result(tiny_trainer, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setenv("MMCDET_CACHE", str(tmp_path))
-    trainer = tiny_trainer("quick/coco_mini_best.yaml")
+    trainer = tiny_trainer("quick/coco_mini_clip.yaml")
     detector, (canvas,) = trainer.method.detector, trainer.steps[0][0].canvases
     pixels = detector.images(canvas).tensor
     wanted, files = detector.features(pixels), list(tmp_path.rglob("*.features"))

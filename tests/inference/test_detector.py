@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from conftest import TINY_MODELS
+from conftest import DINOV2, TINY_MODELS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -28,7 +28,7 @@ C4, CASCADE, ATSS, DEFAULT = (
     "mmcdet/ovcoco_r50_c4.yaml",
     "mmcdet/ovlvis_centernet2.yaml",
     "aligndet/swin_t.yaml",
-    "quick/coco_mini_best.yaml",
+    "quick/coco_mini_clip.yaml",
 )
 A, B = ["star", "a red ring"], ["moon", "circle", "cross"]
 SMALL_SWIN = {
@@ -213,7 +213,11 @@ def test_the_graphs_resizing_gives_pillows_very_pixels(height, width, short, mor
 
 @pytest.mark.parametrize(
     ("name", "changes", "threshold"),
-    [(DEFAULT, {}, 0), (ATSS, {}, 0), (ATSS, SMALL_SWIN, 0), (C4, {}, 0), (DEFAULT, {}, 1)],
+    [
+        *((name, {}, 0) for name in (DEFAULT, DINOV2, ATSS, C4)),
+        (ATSS, SMALL_SWIN, 0),
+        (DEFAULT, {}, 1),
+    ],
 )
 def test_onnx_runtime_matches_pytorch(name, changes, threshold, weights, pictures, tmp_path):
     path, checkpoint = tmp_path / "model.onnx", weights(name, **changes)

@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from detectron2.layers import ShapeSpec
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
 from detectron2.structures.masks import rasterize_polygons_within_box
@@ -26,6 +27,7 @@ from mmcdet.engine.feed import announce
 from mmcdet.methods.federated import draw_counted_classes
 from mmcdet.modeling.ops.outlines import Outlines
 from mmcdet.modeling.ops.pyramid_pooler import PyramidPooler
+from mmcdet.modeling.proposals.centernet import HeatmapProposals
 
 CENTERNET2 = "mmcdet/ovlvis_centernet2.yaml"
 
@@ -123,6 +125,20 @@ def test_the_heatmap_losses_keep_their_weight_beside_captions(tiny_trainer):
     terms = {name: value for name, value in scalars.items() if name.startswith("loss_")}
     wanted = sum(value * (1 if "centernet" in name else 0.5) for name, value in terms.items())
     assert scalars["total_loss"] == pytest.approx(wanted)
+
+
+def test_the_background_weight_spares_only_cells_outside_every_box():
+    shapes = {"map": ShapeSpec(channels=4, stride=8)}
+    topk = {"pre_nms_topk": (9, 9), "post_nms_topk": (9, 9), "nms_threshold": 0.9}
+    net = HeatmapProposals(shapes=shapes, size_ranges=[[0, 99]], num_convs=0, **topk)
+    outputs, gradients = net({"map": torch.randn(1, 4, 6, 6)}), []
+    for net.background_weight in (1, 0.25):
+        loss = net.sums(outputs, torch.tensor([[[0.0, 0, 24, 24]]]), None)["centernet_agn_neg"]
+        gradients += torch.autograd.grad(loss, outputs.logits)
+    weights = torch.full((6, 6), 0.25)
+    weights[:3, :3] = 1
+    assert gradients[0].count_nonzero() == 35
+    torch.testing.assert_close(gradients[1], gradients[0] * weights.flatten(), atol=0, rtol=1e-5)
 
 
 def test_caption_losses_reach_every_cascade_stage(tiny_trainer):

@@ -69,5 +69,5 @@ def test_a_box_far_from_any_label_teaches_nothing_about_fit():
 def test_clip_naming_refuses_a_backbone_that_is_not_clips(tiny_trainer):
     with pytest.raises(UserError, match="CLIP_NAMING needs"):
         tiny_trainer(
-            "quick/coco_mini_best.yaml", MODEL__TIMM__NAME="test_resnet", MODEL__TIMM__OPTIONS=[]
+            "quick/coco_mini_clip.yaml", MODEL__TIMM__NAME="test_resnet", MODEL__TIMM__OPTIONS=[]
         )

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from conftest import OWL, TINY_MODELS, use_gpu_algorithms
+from conftest import DINOV2, OWL, TINY_MODELS, use_gpu_algorithms
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -21,7 +21,7 @@ from mmcdet.engine.feed import announce
 from mmcdet.modeling.compiling import compile_parts
 
 C4, CENTERNET2 = "mmcdet/ovcoco_r50_c4.yaml", "mmcdet/ovlvis_centernet2.yaml"
-ATSS, DEFAULT = "aligndet/swin_t.yaml", "quick/coco_mini_best.yaml"
+ATSS, DEFAULT = "aligndet/swin_t.yaml", "quick/coco_mini_clip.yaml"
 # The papers' depths, at toy widths.
 DEEP = {"MODEL.RESNETS.DEPTH": 50, "MMCDET.TEACHER.LAYERS": 6, "MODEL.CENTERNET.NUM_CONVS": 4}
 DEEP |= {"MODEL.ATSS.NUM_CONVS": 4, "MODEL.ATSS.IN_FEATURES": ["p3", "p4", "p5", "p6", "p7"]}
@@ -61,7 +61,14 @@ class HostCopies(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("name", "most_operations", "most_waits"),
-    [(C4, 3300, 5), (CENTERNET2, 5000, 6), (ATSS, 4500, 0), (DEFAULT, 2500, 5), (OWL, 1200, 0)],
+    [
+        (C4, 3300, 5),
+        (CENTERNET2, 5000, 6),
+        (ATSS, 4500, 0),
+        (DEFAULT, 2500, 5),
+        (DINOV2, 3500, 5),
+        (OWL, 1200, 0),
+    ],
 )
 def test_a_step_takes_few_operations_and_waits_whatever_its_batch(
     name, most_operations, most_waits, tiny_trainer, monkeypatch

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_FPN, TINY_MODELS
+from conftest import DINOV2, TINY_FPN, TINY_MODELS
 from detectron2.config import CfgNode
 from torch.testing import assert_close
 
@@ -30,6 +30,7 @@ from mmcdet.evaluation.bootstrap import Figure, resampled_ap50
 from mmcdet.evaluation.detections import read_predictions
 from mmcdet.evaluation.scoring import score_detections
 from mmcdet.utils.errors import UserError
+from mmcdet.workflows.own_data import FROZEN_CLIP_RECIPE, STUDENT_RECIPE
 from mmcdet.workflows.reproduce.jobs import plan_cell
 from mmcdet.workflows.reproduce.tables import SCALES, read_table, table_files
 
@@ -69,8 +70,10 @@ def take_a_step(tiny_settings, tiny_clip):
             settings |= {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip}
         if "swin" in cfg.MODEL.TIMM.NAME:
             settings["MODEL.TIMM.OPTIONS"] = cfg.MODEL.TIMM.OPTIONS + SMALL_SWIN
+        elif "dinov2" in cfg.MODEL.TIMM.NAME:
+            settings |= TINY_MODELS[DINOV2]
         elif "clip" in cfg.MODEL.TIMM.NAME:
-            settings |= TINY_MODELS["quick/coco_mini_best.yaml"]
+            settings |= TINY_MODELS["quick/coco_mini_clip.yaml"]
         else:
             settings["MODEL.TIMM.OPTIONS"] = ["channels", [16, 16, 16, 16]]
         if cfg.MODEL.BACKBONE.NAME == "build_resnet_fpn_backbone":  # it takes no toy depth
@@ -90,7 +93,7 @@ def take_a_step(tiny_settings, tiny_clip):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_config_takes_a_step_in_each_stage(name, take_a_step):
-    needs_a_model = name.startswith("finetune") and "frozen_clip" not in name
+    needs_a_model = name.startswith("finetune") and name not in (FROZEN_CLIP_RECIPE, STUDENT_RECIPE)
     base = flatten(load_config("quick/coco_mini_aligndet.yaml")) if needs_a_model else {}
     cfg = load_config(name, base={key: base[key] for key in base if not key.startswith("SOLVER")})
     for stage in cfg.STAGES:
@@ -189,6 +192,11 @@ def test_no_config_key_is_ignored(
 def test_a_mistaken_setting_is_named(overrides, message):
     with pytest.raises(UserError, match=message):
         load_config("quick/demo.yaml", overrides)
+
+
+def test_a_stage_whose_keys_are_all_overridden_is_not_taken_for_a_misspelling():
+    overrides = ["STAGES", ["boxes"], "SOLVER.MAX_ITER", 3, "SOLVER.SOURCES", ["boxes"]]
+    assert stage_config(load_config(DINOV2, overrides), "boxes").SOLVER.MAX_ITER == 3
 
 
 def test_a_config_cannot_run_code(tmp_path):

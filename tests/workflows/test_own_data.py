@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY_MODELS
+from conftest import DINOV2, TINY_MODELS
 from PIL import Image
 
 from mmcdet import Detector
 from mmcdet.cli import main
-from mmcdet.config import as_overrides, load_config
+from mmcdet.config import as_overrides, load_config, stage_config
 from mmcdet.data.builtin import scenes
 from mmcdet.data.builtin.catalog import DataSpec, resolve_spec
 from mmcdet.data.datasets import load_test_boxes
@@ -44,7 +44,7 @@ def files(scene_folder):
 @pytest.fixture(scope="module")
 def run(scene_folder, tiny_clip, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own") / "output/run"
-    toy = TINY_MODELS["quick/coco_mini_best.yaml"] | SHORT | {"TEXT.MODEL": tiny_clip}
+    toy = TINY_MODELS["quick/coco_mini_clip.yaml"] | SHORT | {"TEXT.MODEL": tiny_clip}
     toy |= {"MODEL.TIMM.PRETRAINED": False, "CONCEPTS.MIN_COUNT": 2}
     # Anchors of the shapes' size find some of them at once, so there is a threshold to fit.
     toy |= {"MODEL.PROPOSAL_GENERATOR.NAME": "RPN", "MODEL.RPN.IN_FEATURES": ["fused"]}
@@ -131,12 +131,23 @@ def test_held_out_pictures_are_in_no_source(default_owl, tmp_path):
 
 @pytest.mark.parametrize(
     ("recipe", "stages"),
-    [(None, ["vectors"]), (FROZEN_CLIP_RECIPE, ["boxes"]), ("aligndet/swin_t.yaml", ["train"])],
+    [
+        (None, ["vectors"]),
+        (FROZEN_CLIP_RECIPE, ["boxes"]),
+        (DINOV2, ["boxes"]),
+        ("aligndet/swin_t.yaml", ["train"]),
+    ],
 )
 def test_captions_are_optional(default_owl, files, recipe, stages):
     cfg = own_data_config(OwnFiles(files["boxes"], files["images"]), recipe, ["SEED", 7])
     assert (stages, 7) == (cfg.STAGES, cfg.SEED)
     assert cfg.STAGE[stages[0]].SOLVER.SOURCES == ["boxes"]
+
+
+def test_a_recipes_self_training_labels_the_users_captioned_pictures(files):
+    cfg = own_data_config(OwnFiles(**files), DINOV2, [])
+    unlabelled = [stage_config(cfg, name).DATASETS.UNLABELLED for name in cfg.STAGES]
+    assert unlabelled == [[], [], cfg.DATASETS.CAPTIONS]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import EVERY_DETECTOR, OWL, TINY_MODELS
+from conftest import DINOV2, EVERY_DETECTOR, OWL, TINY_MODELS
 from helpers import with_samples
 
 import mmcdet
@@ -24,7 +24,7 @@ from mmcdet.inference.labels import choose_labels
 from mmcdet.methods.base import Batch
 from mmcdet.modeling.detectors.owl_examples import vectors_of_examples
 
-FROZEN_CLIP = "quick/coco_mini_best.yaml"
+FROZEN_CLIP = "quick/coco_mini_clip.yaml"
 
 
 def read(path):
@@ -209,7 +209,7 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     shutil.copytree(scene_folder / "boxes", tmp_path / "photos")
     shutil.copy(scene_folder / "val/0001.png", tmp_path / "photos/a test picture.png")
     (tmp_path / "photos/broken.jpg").write_bytes(b"no picture")
-    small = TINY_MODELS[FROZEN_CLIP] | {"TEXT.MODEL": tiny_clip, "MODEL.TIMM.PRETRAINED": False}
+    small = TINY_MODELS[DINOV2] | {"TEXT.MODEL": tiny_clip, "MODEL.TIMM.PRETRAINED": False}
     small |= {"SOLVER.MAX_ITER": 2, "INPUT.MAX_SIZE_TRAIN": 64, "INPUT.MAX_SIZE_TEST": 64}
     words = [str(word) for pair in small.items() for word in pair]
     val = ["--val-boxes", f"{scene_folder}/annotations/instances_val.json"]

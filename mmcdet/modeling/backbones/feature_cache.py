@@ -9,9 +9,11 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from mmcdet.modeling.classifier import full_precision
+from mmcdet.modeling.ops.padding import picture_sides
 from mmcdet.utils.devices import autocast, autocast_dtype
 from mmcdet.utils.errors import UserError
 from mmcdet.utils.files import cache_root, replacing
@@ -44,17 +46,31 @@ class FeatureCache(nn.Module):
         self._used_bytes = 0
 
     @torch.no_grad()
-    def forward(self, images: torch.Tensor, compute: Compute, network: nn.Module) -> Features:
+    def forward(
+        self, images: torch.Tensor, compute: Compute, network: nn.Module, cell: int = 0
+    ) -> Features:
+        """A network that padding does not reach gives its maps' stride as `cell`. Its pictures are
+        then cut out of the canvas, which is less work, and one entry serves every canvas."""
         if not images.is_cpu:
             return compute(images)
         if torch.jit.is_tracing():
             return {name: x.to(self.stored).float() for name, x in compute(images).items()}
-        return self._one_by_one(images, compute, network)
+        return self._one_by_one(images, compute, network, cell)
 
     @torch.compiler.disable
-    def _one_by_one(self, images: torch.Tensor, compute: Compute, network: nn.Module) -> Features:
+    def _one_by_one(
+        self, images: torch.Tensor, compute: Compute, network: nn.Module, cell: int
+    ) -> Features:
+        def maps_of(image: torch.Tensor) -> Features:
+            if not cell:
+                return self._features_of(image, compute, network)
+            rows, columns = map(int, picture_sides(image[None], cell))
+            maps = self._features_of(image[:, : rows * cell, : columns * cell], compute, network)
+            padding = 0, 0, 0, image.shape[2] // cell - columns, 0, image.shape[1] // cell - rows
+            return {name: F.pad(own, padding) for name, own in maps.items()}
+
         with autocast(images.device, self.dtype):
-            stored = [self._features_of(image, compute, network) for image in images]
+            stored = list(map(maps_of, images))
         with full_precision(images):
             stacked = {name: torch.stack([maps[name] for maps in stored]) for name in self.outputs}
         return {name: maps.float().permute(0, 3, 1, 2) for name, maps in stacked.items()}

@@ -39,16 +39,18 @@ class TimmStage(nn.Sequential):
         return self
 
 
-def timm_model(cfg: CfgNode, **more_options: Any) -> nn.Module:
+def timm_model(cfg: CfgNode, which: CfgNode | None = None, **more_options: Any) -> nn.Module:
+    """`which` has a NAME and OPTIONS, and is MODEL.TIMM by default."""
     import timm
 
-    name, options = cfg.MODEL.TIMM.NAME, cfg.MODEL.TIMM.OPTIONS
+    which = which or cfg.MODEL.TIMM
+    name, options = which.NAME, which.OPTIONS
     try:
         more_options |= dict(zip(options[::2], options[1::2], strict=True))
         announce_timm_download(name, cfg.MODEL.TIMM.PRETRAINED)
         return timm.create_model(name, pretrained=cfg.MODEL.TIMM.PRETRAINED, **more_options)
     except (RuntimeError, OSError, TypeError, ValueError) as error:
-        raise UserError(f"MODEL.TIMM: cannot load {name}: {error}") from error
+        raise UserError(f"TIMM.NAME: cannot load {name}: {error}") from error
 
 
 def timm_stages(cfg: CfgNode) -> dict[str, TimmStage]:

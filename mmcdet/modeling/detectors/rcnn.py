@@ -76,6 +76,8 @@ class TextRCNN(OpenVocabularyDetector):
     def batch_finders(self, images: Images) -> list[Finder]:
         features = self.features(images.tensor)
         proposals = self._proposals(images, features).trimmed()
+        if (namer := self.roi_heads.namer) and namer.trunk:
+            features = features | namer.trunk(images.tensor)
         return region_finders(self.roi_heads, features, proposals, images, self.precision)
 
     @torch.no_grad()

@@ -14,3 +14,16 @@ def padded_ids(
     longest = max(1, *map(len, rows))
     ids = send([row + [-1] * (longest - len(row)) for row in rows], device)
     return ids.clamp(min=0), ids >= 0
+
+
+def picture_sides(images: torch.Tensor, cell: int) -> list[torch.Tensor]:
+    """The heights (B,) and widths (B,) of images (B, 3, H, W) less their padding, which is zeros.
+
+    They are counted in whole cells of so many pixels, and are at least 1.
+    """
+    sides = []
+    for others in ((1, 3), (1, 2)):
+        is_used = images.abs().amax(dim=others) > 0  # (B, pixels along the axis)
+        cells = torch.arange(is_used.shape[1], device=images.device) // cell
+        sides.append((cells * is_used).amax(dim=1) + 1)
+    return sides

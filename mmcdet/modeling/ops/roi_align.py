@@ -138,7 +138,7 @@ def sparse_pooler(
 
 
 def _dense_pooler(
-    like: torch.Tensor, boxes: torch.Tensor, stride: int, bins: int, step: int
+    like: torch.Tensor, boxes: torch.Tensor, stride: float, bins: int, step: int
 ) -> Pooler:
     height, width = like.shape[2:]
     by_row, by_column = (
@@ -156,7 +156,7 @@ def _dense_pooler(
 
 
 def stock_roi_align(
-    maps: torch.Tensor, boxes: torch.Tensor, images: torch.Tensor, stride: int, bins: int
+    maps: torch.Tensor, boxes: torch.Tensor, images: torch.Tensor, stride: float, bins: int
 ) -> torch.Tensor:
     """torchvision's, in float32. boxes (M, 4) and their images (M,) -> (M, C, P, P)"""
     rois = torch.cat([images[:, None].float(), boxes], dim=1)
@@ -164,7 +164,7 @@ def stock_roi_align(
 
 
 def roi_pooler(
-    like: torch.Tensor, boxes: torch.Tensor, stride: int, bins: int, step: int = 1
+    like: torch.Tensor, boxes: torch.Tensor, stride: float, bins: int, step: int = 1
 ) -> Pooler:
     """Pools boxes (B, N, 4) from any maps of the size and type of `like`, to (B x N, C, P, P).
 
@@ -187,6 +187,6 @@ def roi_pooler(
     return lambda maps: pool(cell_table(maps).flatten(0, 1))
 
 
-def box_means(features: torch.Tensor, boxes: torch.Tensor, stride: int) -> torch.Tensor:
+def box_means(features: torch.Tensor, boxes: torch.Tensor, stride: float) -> torch.Tensor:
     """RoIAlign to a single bin. (B, N, 4) -> (B x N, C)"""
     return roi_pooler(features, boxes, stride, bins=1)(features).flatten(1)

@@ -60,6 +60,7 @@ class HeatmapProposals(nn.Module):
         pre_nms_topk: tuple[int, int],  # in testing, in training
         post_nms_topk: tuple[int, int],
         nms_threshold: float,
+        background_weight: float = 1.0,
     ) -> None:
         super().__init__()
         if len(size_ranges) != len(shapes):
@@ -78,6 +79,7 @@ class HeatmapProposals(nn.Module):
         self.pre_nms_topk = pre_nms_topk
         self.post_nms_topk = post_nms_topk
         self.nms_threshold = nms_threshold
+        self.background_weight = background_weight
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
@@ -90,6 +92,7 @@ class HeatmapProposals(nn.Module):
             "pre_nms_topk": (net.PRE_NMS_TOPK_TEST, net.PRE_NMS_TOPK_TRAIN),
             "post_nms_topk": (net.POST_NMS_TOPK_TEST, net.POST_NMS_TOPK_TRAIN),
             "nms_threshold": net.NMS_THRESH,
+            "background_weight": net.BACKGROUND_WEIGHT,
         }
 
     def forward(self, features: Mapping[str, torch.Tensor]) -> HeatmapOutputs:
@@ -136,6 +139,8 @@ class HeatmapProposals(nn.Module):
         )
         p = outputs.logits.sigmoid().clamp(EPSILON, 1 - EPSILON)
         negatives = (1 - heat) ** 4 * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
+        if self.background_weight != 1:
+            negatives = negatives.where(lie_in(points, truth), self.background_weight * negatives)
         if doubtful is not None:
             negatives = negatives * ~lie_in(points, doubtful)
         boxes = take(truth, owners)

@@ -1,4 +1,4 @@
-"""CLIP's own naming of regions, which a detector on CLIP's frozen ResNet gets for free (F-VLM).
+"""CLIP's own naming of regions, from its frozen ResNet's last map (F-VLM).
 
 Shapes: N boxes, K classes, R reference names, T tokens of a box, C channels, H heads, D text width.
 """
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import nn
 
+from mmcdet.modeling.backbones.clip_trunk import ClipTrunk
 from mmcdet.modeling.backbones.timm_backbone import timm_model
 from mmcdet.modeling.classifier import full_precision, sigmoid_
 from mmcdet.modeling.ops.roi_align import box_means, roi_pooler
@@ -37,10 +38,13 @@ class ClipNamer(nn.Module):
         temperature: float,
         trained_weight: float,
         other_weight: float,
+        trunk: ClipTrunk | None = None,  # if the backbone is not CLIP's
     ) -> None:
         super().__init__()
         self.pool: Any = pool.requires_grad_(False)
         self.reference_names = tuple(map(str, reference_names))
+        self.trunk = trunk
+        self.feature, self.stride = ("clip", trunk.stride) if trunk else (FEATURE, STRIDE)
         self.attend = attend
         self.temperature = temperature
         self.trained_weight = trained_weight
@@ -51,16 +55,20 @@ class ClipNamer(nn.Module):
     @classmethod
     def from_config(cls, cfg: CfgNode, text_width: int) -> dict[str, Any]:
         model, naming = cfg.MODEL, cfg.MODEL.CLIP_NAMING
-        is_frozen = model.BACKBONE.FREEZE_AT >= 5 and not cfg.TEXT.TRAINABLE
-        is_pair = cfg.TEXT.ENCODER == "clip" and FEATURE in model.TIMM.OUT_FEATURES
-        pool = None
-        if is_frozen and is_pair:
+        is_beside = bool(naming.TIMM.NAME)
+        has_maps = is_beside or (
+            model.BACKBONE.FREEZE_AT >= 5 and FEATURE in model.TIMM.OUT_FEATURES
+        )
+        resnet = None
+        if has_maps and cfg.TEXT.ENCODER == "clip" and not cfg.TEXT.TRAINABLE:
             width = {} if model.TIMM.PRETRAINED else {"num_classes": text_width}
-            pool = getattr(timm_model(cfg, **width), "head", None)
+            resnet = timm_model(cfg, naming.TIMM if is_beside else None, **width)
+        pool = getattr(resnet, "head", None)
         if pool is None or not hasattr(pool, "pos_embed") or pool.proj.out_features != text_width:
             raise UserError(
-                "MODEL.CLIP_NAMING needs one of timm's CLIP ResNets up to res5, and the text "
-                "encoder of the same CLIP, both frozen. Or set MODEL.CLIP_NAMING.ENABLED false."
+                "MODEL.CLIP_NAMING needs one of timm's CLIP ResNets, as its TIMM.NAME or as the "
+                "backbone up to res5, and the text encoder of the same CLIP, both frozen. "
+                "Or set MODEL.CLIP_NAMING.ENABLED false."
             )
         return {
             "pool": pool,
@@ -69,6 +77,7 @@ class ClipNamer(nn.Module):
             "temperature": naming.TEMPERATURE,
             "trained_weight": naming.TRAINED_WEIGHT,
             "other_weight": naming.OTHER_WEIGHT,
+            "trunk": ClipTrunk(resnet, cfg) if is_beside else None,
         }
 
     def set_references(self, trained: torch.Tensor, everyday: torch.Tensor) -> None:
@@ -77,11 +86,11 @@ class ClipNamer(nn.Module):
 
     def embed(self, features: Mapping[str, torch.Tensor], boxes: torch.Tensor) -> torch.Tensor:
         """One image's maps and boxes (N, 4) -> (N, D) unit vectors"""
-        maps, pool = features[FEATURE], self.pool
+        maps, pool = features[self.feature], self.pool
         if self.attend:
-            vectors = attention_pool(pool, roi_pooler(maps, boxes[None], STRIDE, BINS)(maps))
+            vectors = attention_pool(pool, roi_pooler(maps, boxes[None], self.stride, BINS)(maps))
         else:
-            vectors = pool.proj(pool.v(box_means(maps, boxes[None], STRIDE)))
+            vectors = pool.proj(pool.v(box_means(maps, boxes[None], self.stride)))
         return F.normalize(vectors.float())
 
     def blend(
@@ -104,7 +113,7 @@ class ClipNamer(nn.Module):
         is_trained = _is_among(class_vectors, self.trained)
         weights = torch.where(is_trained, self.trained_weight, self.other_weight)
         sides = ((boxes[:, 2:3] - boxes[:, :1]) * (boxes[:, 3:] - boxes[:, 1:2])).sqrt()
-        trust = (sides / (2 * STRIDE)).clamp(max=1).maximum(is_trained.float())
+        trust = (sides / (2 * self.stride)).clamp(max=1).maximum(is_trained.float())
         return probabilities ** (1 - weights) * clip**weights * trust
 
 
