@@ -44,7 +44,8 @@ class ClipNamer(nn.Module):
         self.pool: Any = pool.requires_grad_(False)
         self.reference_names = tuple(map(str, reference_names))
         self.trunk = trunk
-        self.feature, self.stride = ("clip", trunk.stride) if trunk else (FEATURE, STRIDE)
+        self.feature = "clip" if trunk else FEATURE
+        self.stride: float = trunk.stride if trunk else STRIDE
         self.attend = attend
         self.temperature = temperature
         self.trained_weight = trained_weight
