@@ -98,7 +98,7 @@ def final_weights(folder):
 
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_run_killed_again_and_again_ends_with_the_same_weights(name, tiny_config_file, tmp_path):
-    steps = 12 // len(load_config(name).STAGES)
+    steps = 12 // len(load_config(tiny_config_file(name)).STAGES)
     config = tiny_config_file(name, SOLVER__MAX_ITER=steps, DATALOADER__NUM_WORKERS=1)
     main(command(config, tmp_path / "unbroken"))
     resume = command(config, tmp_path / "broken", "--resume")

@@ -68,6 +68,8 @@ def take_a_step(tiny_settings, tiny_clip):
         settings = tiny_settings | SHRUNK | {"MODEL.BACKBONE.CACHE_GB": 0, "MMCDET.NUM_REGIONS": 6}
         if cfg.TEXT.ENCODER == "clip":
             settings |= {"TEXT.ENCODER": "clip", "TEXT.MODEL": tiny_clip}
+        if cfg.DATASETS.UNLABELLED:
+            settings["DATASETS.UNLABELLED"] = settings["DATASETS.CAPTIONS"]
         if "swin" in cfg.MODEL.TIMM.NAME:
             settings["MODEL.TIMM.OPTIONS"] = cfg.MODEL.TIMM.OPTIONS + SMALL_SWIN
         elif "dinov2" in cfg.MODEL.TIMM.NAME:
