@@ -1,5 +1,5 @@
-# What `mmcdet train --images ... --classes ...` teaches: the fastest of our accurate detectors. It has
-# no CLIP to name regions, so it finds only the classes that it is taught.
+# What `mmcdet train --images ... --classes ...` teaches: a small, fast detector. It has no CLIP to
+# name regions, so it finds only the classes that it is taught.
 _BASE_: ../base/frozen_dinov2.yaml
 INPUT:
   MIN_SIZE_TRAIN: [336]
