@@ -70,7 +70,7 @@ TIMM_OPTIONS = {
     "output_stride": 32,
 }
 MOST_ITEMS, MOST_NAMES, LONGEST_TEXT = 256, 100_000, 4096
-TIMM_NAME = re.compile(r"[\w.-]*")  # one of timm's own: no hf-hub: or local-dir:
+TIMM_NAME = re.compile(r"[\w.-]+")  # one of timm's own: no hf-hub: or local-dir:
 
 
 def stored_config(stored: Settings, path: Path) -> CfgNode:
@@ -118,6 +118,8 @@ def check_harmless(settings: Settings, chosen: Settings, path: Path) -> None:
 
 
 def _fault(key: str, value: Any) -> str | None:
+    if (key, value) == ("MODEL.CLIP_NAMING.TIMM.NAME", ""):  # no ResNet beside the backbone
+        return None
     if key.endswith(".TIMM.NAME"):
         return None if TIMM_NAME.fullmatch(value) else f"is {value!r}, not one of timm's own"
     if key.endswith(".TIMM.OPTIONS"):

@@ -47,9 +47,7 @@ class ClipTrunk(nn.Module):
     def forward(self, images: torch.Tensor) -> Features:
         images = (images.flip(1) if self.is_bgr else images) * self.factor + self.shift
         images = F.interpolate(images, scale_factor=self.zoom, mode="bilinear")
-        below, beside = (
-            SIDE_MULTIPLE - 1 - (side - 1) % SIDE_MULTIPLE for side in images.shape[2:]
-        )
+        below, beside = (-side % SIDE_MULTIPLE for side in images.shape[2:])
         images = F.pad(images, (0, beside, 0, below))
         if self.cache is None:
             return self._compute(images)

@@ -21,9 +21,9 @@ def picture_sides(images: torch.Tensor, cell: int) -> list[torch.Tensor]:
 
     They are counted in whole cells of so many pixels, and are at least 1.
     """
-    sides = []
-    for others in ((1, 3), (1, 2)):
-        is_used = images.abs().amax(dim=others) > 0  # (B, pixels along the axis)
+    sides, strengths = [], images.abs().amax(dim=1)
+    for other_axis in (2, 1):
+        is_used = strengths.amax(dim=other_axis) > 0  # (B, pixels along the axis)
         cells = torch.arange(is_used.shape[1], device=images.device) // cell
         sides.append((cells * is_used).amax(dim=1) + 1)
     return sides
