@@ -1,6 +1,7 @@
 """Classes that are shown, and not only named."""
 
 import hashlib
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter
 from tqdm import tqdm
 
 from mmcdet.checkpoints.trained import TrainedModel
@@ -32,7 +33,7 @@ Examples = Mapping[str, Sequence[Example] | None]
 
 MOST_PICTURES = 200
 TOO_MANY = f"Give at most {MOST_PICTURES} pictures as examples. `mmcdet train` takes any number."
-MARGIN_COLOUR = (124, 116, 104)
+CROP_SIDE, MARGIN_BLUR = 256, 40  # pixels; the margin is as wide as the crop
 LABEL_SUFFIXES = {".txt", ".xml", ".json"}
 
 
@@ -42,24 +43,27 @@ class ExamplePictures:
 
     pictures: dict[str, Image.Image] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
+    crops: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, classes: Examples) -> "ExamplePictures":
-        found, read = cls(), dict[Any, tuple[str, Image.Image]]()
+        found, read = cls(), dict[Any, tuple[str, Image.Image, Any]]()
         for name, examples in classes.items():
             for given, box in _checked(name, examples):
                 source = (given if isinstance(given, str | os.PathLike) else id(given), box is None)
                 if source not in read:
                     picture = next(pictures_of(next(expand(given))))[1]
-                    picture = _with_margin(picture) if box is None else picture
+                    picture, place = _with_margin(picture) if box is None else (picture, None)
                     digest = hashlib.sha256(picture.tobytes()).hexdigest()
-                    read[source] = f"{digest}{picture.size}", picture
-                found._add(name, *read[source], box)
+                    read[source] = f"{digest}{picture.size}", picture, place
+                key, picture, place = read[source]
+                found._add(name, key, picture, place if box is None else box)
+                if box is None:
+                    found.crops.add(key)
         return found
 
-    def _add(self, name: str, key: str, picture: Image.Image, box: np.ndarray | None) -> None:
-        limits = np.array(picture.size * 2)
-        corners = limits * [0.25, 0.25, 0.75, 0.75] if box is None else box.clip(0, limits)
+    def _add(self, name: str, key: str, picture: Image.Image, box: np.ndarray) -> None:
+        corners = box.clip(0, picture.size * 2)
         if not (corners[2:] > corners[:2]).all():
             raise UserError(
                 f"The example box {box} of {name!r} has nothing of its {picture.width}x"
@@ -81,7 +85,8 @@ class ExamplePictures:
         )
         samples = (maker.of_picture(self.pictures[key], self.records[key]) for key in keys)
         canvases = (Canvas.of([sample]) for sample in samples)
-        return vectors_of_examples(detector, canvases, names, model.embed(names), False)
+        are_crops = [key in self.crops for key in self.pictures]
+        return vectors_of_examples(detector, canvases, names, model.embed(names), False, are_crops)
 
 
 def _checked(name: str, examples: Any) -> list[tuple[Any, np.ndarray | None]]:
@@ -99,9 +104,20 @@ def _checked(name: str, examples: Any) -> list[tuple[Any, np.ndarray | None]]:
     return checked
 
 
-def _with_margin(crop: Image.Image) -> Image.Image:
-    """OWL has seldom seen an object that fills the picture. This makes it the middle quarter."""
-    return ImageOps.expand(crop, (crop.width // 2 or 1, crop.height // 2 or 1), MARGIN_COLOUR)
+def _with_margin(crop: Image.Image) -> tuple[Image.Image, np.ndarray]:
+    """A square with the crop in its middle, and the crop's box.
+
+    OWL has seldom seen an object that fills the picture, or one on a card. So the crop's edges are
+    drawn outwards and blurred.
+    """
+    scale = CROP_SIDE / max(crop.size)
+    crop = crop.resize([math.ceil(side * scale) for side in crop.size])
+    left, top = ((3 * CROP_SIDE - side) // 2 for side in crop.size)
+    margins = (top, 3 * CROP_SIDE - top - crop.height), (left, 3 * CROP_SIDE - left - crop.width)
+    square = Image.fromarray(np.pad(crop, (*margins, (0, 0)), "edge"))
+    square = square.filter(ImageFilter.GaussianBlur(MARGIN_BLUR))
+    square.paste(crop, (left, top))
+    return square, np.array([left, top, left + crop.width, top + crop.height], float)
 
 
 def read_examples(path: Path, images: Path | None) -> dict[str, list[Example]]:

@@ -18,6 +18,7 @@ from mmcdet.config import load_config
 from mmcdet.data.builtin import scenes
 from mmcdet.engine.progress import read_metrics
 from mmcdet.engine.trainer import Trainer
+from mmcdet.inference.examples import ExamplePictures
 from mmcdet.methods.owl import words as owl_words
 from mmcdet.modeling.backbones.owl_trunk import OwlTrunk
 from mmcdet.modeling.detectors.owl import Patches
@@ -334,6 +335,29 @@ def test_one_example_teaches_a_meaningless_name(is_exhaustive):
     assert all(ranks_its_own_first(vectors, label) for label in range(3))
     assert not all(ranks_its_own_first(named, label) for label in range(3))
     assert vectors[3].equal(named[3])
+
+
+def test_a_name_that_a_crop_fits_only_weakly_is_kept():
+    looks = F.normalize(torch.randn(3, 32))
+    kinds = torch.zeros(1, 16, dtype=torch.long)
+    kinds[0, 5] = 1
+    shown = made_up_patches(kinds, looks)
+    any_object = shown.vectors[0, 5:6]  # a logit of 6.5
+    across = F.normalize(looks[2:] - (looks[2:] @ any_object.T) * any_object)
+    named = 0.47 * any_object + (1 - 0.47**2) ** 0.5 * across  # a logit of -0.4
+    given = shown, shown.boxes[:, 5:6], torch.tensor([[0]]), named, any_object, False
+    of_picture, of_crop = (fit_vectors(*given, None, torch.tensor([own])) for own in (False, True))
+    assert of_picture @ across.T < 0.35 and of_crop @ across.T > 0.65
+
+
+@pytest.mark.parametrize("size", [(30, 90), (1, 1), (9000, 2)])
+def test_a_crop_keeps_its_shape_in_a_square_of_its_own_colours(size):
+    examples = ExamplePictures.of({"part": [(Image.new("RGB", size, "teal"), None)]})
+    ((key, square),) = examples.pictures.items()
+    left, top, width, height = examples.records[key]["objects"][0]["bbox"]
+    assert examples.crops == {key} and square.getcolors() == [(768 * 768, (0, 128, 128))]
+    assert [width, height] == pytest.approx([256 * side / max(size) for side in size], abs=1)
+    assert [left + width / 2, top + height / 2] == pytest.approx([384, 384], abs=1)
 
 
 def test_examples_stand_beside_names_and_are_fitted_once(data, tiny_owls, trunk_passes):

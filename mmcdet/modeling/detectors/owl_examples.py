@@ -23,9 +23,11 @@ STEPS, STEPS_PER_MATCH = 50, 10
 OFFSET_RATE, BIAS_RATE = 0.006, 0.05
 PULL = 10.0  # towards the first guess; it counts for less as the boxes grow in number
 OBJECT_SHARE, LOOK_SHARE, SHRINKAGE = 0.6, 0.5, 3.0
-# A name that OWL knows scores its examples higher than "object" does. A made-up one scores them
-# two or more logits lower.
-KNOWN_LEAD, TRUST_SLOPE = -1.0, 3.0
+KNOWN_LOOK_SHARE, HALF_KNOWN_BOXES = 0.7, 3  # a known name takes half of that from so many boxes
+# The logit that a name gives its examples, less half of the one that "object" gives them, is seldom
+# under this if OWL knows the name, and seldom over it if it is made up.
+KNOWN_LEAD, TRUST_SLOPE = -3.2, 3.0
+CROP_LEAD = 1.0  # what a known name loses when the object's surroundings are cut away
 DOUBTFUL_LOGITS, NEAR_IOU = 4.0, 0.1
 
 
@@ -36,6 +38,7 @@ def vectors_of_examples(
     names: Sequence[str],
     named: torch.Tensor,
     is_exhaustive: bool,
+    are_crops: Sequence[bool] = (),
 ) -> torch.Tensor:
     """`fit_vectors`, on the canvases' boxes of the classes `names`."""
     label_of = {name: label for label, name in enumerate(names)}
@@ -65,7 +68,9 @@ def vectors_of_examples(
         truly_boxed = {name for text in texts if text.asked is None for name in text.box_names}
         asked = send(looked_for(texts, names, truly_boxed), detector.device)
         counted = torch.cat(clear)[..., None] & asked[:, None]
-    return fit_vectors(patches, truth, ids, named, detector.any_object, is_exhaustive, counted)
+    crops = send(are_crops, detector.device) if are_crops else None
+    any_object = detector.any_object
+    return fit_vectors(patches, truth, ids, named, any_object, is_exhaustive, counted, crops)
 
 
 def fit_vectors(
@@ -76,11 +81,12 @@ def fit_vectors(
     any_object: torch.Tensor,
     is_exhaustive: bool,
     counted: torch.Tensor | None = None,
+    are_crops: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """(K, D), from the names' own vectors `named`. A class with no box keeps its name's.
 
     Unless the boxes are exhaustive, what looks like an example in its picture is no negative.
-    Otherwise `counted` (N, P, K) may say where the negatives are.
+    Otherwise `counted` (N, P, K) may say where the negatives are. `are_crops` is (N,).
     """
     with torch.no_grad():
         logits = patches.logits(named).maximum(patches.logits(any_object).amax(2, keepdim=True))
@@ -88,7 +94,7 @@ def fit_vectors(
         members = F.one_hot(labels, len(named)) * (rows >= 0)[..., None]  # (N, G, K)
         mean = patches.vectors.mean(dim=(0, 1))
         lift = mean / mean.square().sum()  # adds about 1 to every patch's product: a bias
-        guess, trust = _first_guess(patches, rows, members.float(), named, any_object, mean)
+        guess, trust = _first_guess(patches, rows, members, named, any_object, are_crops)
         guess = guess + ((named - guess) @ mean)[:, None] * lift
         lifts = (1 - trust) * lift  # a few pictures would only upset a known name's bias
         if not is_exhaustive:
@@ -119,24 +125,29 @@ def _first_guess(
     members: torch.Tensor,
     named: torch.Tensor,
     any_object: torch.Tensor,
-    mean: torch.Tensor,
+    are_crops: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A name's vector if it finds the examples, and otherwise "an object that looks like them".
+    """A name's vector if it finds the examples, or else "an object", turned towards their looks.
 
     Also gives how far each name is trusted (K, 1), from 0 to 1.
     """
     examples = patches.map(lambda values: take(values, rows.clamp(min=0)))
-    shares = members / members.sum(dim=(0, 1)).clamp(min=1)
+    counts = members.sum(dim=(0, 1))
+    shares = members / counts.clamp(min=1)
     an_object = F.normalize(any_object.mean(dim=0, keepdim=True))
-    leads = (shares * (examples.logits(named) - examples.logits(an_object))).sum(dim=(0, 1))
-    trust = (TRUST_SLOPE * (leads - KNOWN_LEAD)).sigmoid()[:, None]
+    leads = examples.logits(named) - examples.logits(an_object) / 2
+    if are_crops is not None:
+        leads = leads + CROP_LEAD * are_crops[:, None, None]
+    trust = (TRUST_SLOPE * ((shares * leads).sum(dim=(0, 1)) - KNOWN_LEAD)).sigmoid()[:, None]
 
     # Fisher's direction from all patches to the examples.
-    spread = patches.vectors.flatten(0, 1).T.cov()
+    everything = patches.vectors.flatten(0, 1).T
+    spread = everything.cov()
     spread.diagonal().add_(SHRINKAGE * spread.diagonal().mean())
-    gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - mean[:, None]
+    gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - everything.mean(1, keepdim=True)
     looks = F.normalize(torch.linalg.solve(spread, gaps).T)
-    return trust * named + (1 - trust) * (OBJECT_SHARE * an_object + LOOK_SHARE * looks), trust
+    known = named + KNOWN_LOOK_SHARE * (counts / (counts + HALF_KNOWN_BOXES))[:, None] * looks
+    return (OBJECT_SHARE * an_object + LOOK_SHARE * looks).lerp(known, trust), trust
 
 
 def _sure_negatives(
