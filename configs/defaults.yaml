@@ -71,6 +71,7 @@ LABELLING:  # of DATASETS.UNLABELLED; see docs/self-training.md
   WEIGHTS: ""  # the labeller; by default the model that the stage starts from
   CLASSES: []  # besides those with boxes; by default the concepts of the images' captions
   THRESHOLD: 0.0  # the least score of a label; 0: the labeller's own
+  SOFT: false  # TextRCNN: learn every box, also a doubtful one, as far as it is certain
 
 MODEL:
   METHOD: MMCDet  # what trains the detector

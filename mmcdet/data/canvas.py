@@ -64,6 +64,17 @@ class Canvas(Sequence[Sample]):
             boxes[row, : len(doubts)] = doubts
         return boxes
 
+    @property
+    def certainties(self) -> np.ndarray | None:
+        """(B, G), and 1 for a true box. None unless some of the samples have soft labels."""
+        if all(sample.certainties is None for sample in self.samples):
+            return None
+        certainties = np.ones(self.boxes.shape[:2], np.float32)
+        for row, sample in zip(certainties, self.samples, strict=True):
+            if sample.certainties is not None:
+                row[: len(sample.boxes)] = sample.certainties
+        return certainties
+
     def pinned(self) -> "Canvas":
         return dataclasses.replace(self, pixels=self.pixels.pin_memory())
 

@@ -29,6 +29,7 @@ class Annotation(TypedDict):
     crowd: bool  # Open Images: group-of
     mask: NotRequired[list[list[float]] | dict[str, Any]]  # COCO's polygons, or its RLE
     score: NotRequired[float]  # of a model's label
+    certainty: NotRequired[float]  # of a model's label: how likely it is to be right
 
 
 class Record(TypedDict):

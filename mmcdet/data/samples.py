@@ -59,6 +59,7 @@ class Sample:
     position: int = 0  # in its source's global batch
     extent: tuple[float, float] | None = None  # the picture's height and width, if `image` has more
     doubtful: np.ndarray | None = None  # (M, 4) if a model made the boxes: where it was unsure
+    certainties: np.ndarray | None = None  # (N,) if its boxes are soft labels
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,14 @@ class SampleMaker:
     pad_multiple: int
     flip: bool = False
     augmentations: Augmentations | None = None
+    soft_labels: bool = False
 
     def __call__(
         self, dataset: Dataset, record: Record, seed: int = 0, step: StepShapes | None = None
     ) -> Sample:
         """Crop, flip and caption are drawn from `seed`. A `step` sets the size and the canvas."""
+        if self.soft_labels and "asked" in record:
+            record = record | {"objects": _without_doubts(record["objects"], dataset.class_names)}
         sample = self.of_picture(read_record_image(dataset, record), record, seed, step)
         sample.file = picture_name(dataset, record)
         if "verified" in record:
@@ -110,6 +114,9 @@ class SampleMaker:
             is_doubt = torch.tensor([box["crowd"] for box in objects], dtype=torch.bool)
             doubtful, visible = boxes[is_doubt].numpy(), visible & ~is_doubt
         objects = list(itertools.compress(objects, visible.tolist()))
+        certainties = None
+        if self.soft_labels and "asked" in record:
+            certainties = np.array([box.get("certainty", 1) for box in objects], np.float32)
         image = view.pixels(picture, self.channel_order)
         canvas = self.resize.canvas(view, step) if step else (image.shape[2], image.shape[1])
         return Sample(
@@ -121,7 +128,16 @@ class SampleMaker:
             original_size=(picture.height, picture.width),
             extent=view.size[::-1],
             doubtful=doubtful,
+            certainties=certainties,
         )
+
+
+def _without_doubts(objects: Sequence[Annotation], names: Collection[str]) -> list[Annotation]:
+    """A doubtful box is a soft label too, if it has a certainty and its class is trained."""
+    return [
+        box | {"crowd": False} if "certainty" in box and box["name"] in names else box
+        for box in objects
+    ]
 
 
 def _polygons(box: Annotation, view: View) -> Polygons:

@@ -180,8 +180,10 @@ def make_source(cfg: CfgNode, name: str, datasets: Sequence[Dataset]) -> Source:
     flip = sizes.RANDOM_FLIP == "horizontal"
     key = "AUGMENTATIONS" if name == "boxes" else "CAPTION_AUGMENTATIONS"
     more = Augmentations.of(f"INPUT.{key}", sizes[key]) if sizes[key] else None
-    resize = _training_resize(sizes, name)
-    maker = SampleMaker(resize, sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip, more)
+    resize, soft = _training_resize(sizes, name), cfg.LABELLING.SOFT
+    if soft and cfg.MODEL.META_ARCHITECTURE != "TextRCNN":
+        raise UserError("Only TextRCNN learns from soft labels. Set LABELLING.SOFT false.")
+    maker = SampleMaker(resize, sizes.FORMAT, sizes.PAD_MULTIPLE_TRAIN, flip, more, soft)
     threshold, repeats = cfg.DATALOADER.REPEAT_THRESHOLD, None
     if name == "boxes" and threshold:
         repeats = repeat_factors((r for dataset in datasets for r in dataset.records), threshold)

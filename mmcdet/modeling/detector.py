@@ -96,6 +96,7 @@ class Targets:
     outlines: Outlines
     counted_classes: torch.Tensor | None = None  # (B, K) 1 for the classes in its loss; None: all
     doubtful: torch.Tensor | None = None  # (B, M, 4), padded with zeros; no negative lies in these
+    certainties: torch.Tensor | None = None  # (B, G) of soft labels; None: all are 1
 
 
 class OpenVocabularyDetector(nn.Module, ABC):
@@ -210,8 +211,11 @@ class OpenVocabularyDetector(nn.Module, ABC):
             devices.send(values, self.device)
             for values in (canvas.boxes, rows, seeds, canvas.edges, canvas.edge_counts)
         )
-        doubtful = None if (own := canvas.doubtful) is None else devices.send(own, self.device)
-        return Targets(boxes, ids, keys, Outlines(edges, counts), doubtful=doubtful)
+        doubtful, certainties = (
+            None if values is None else devices.send(values, self.device)
+            for values in (canvas.doubtful, canvas.certainties)
+        )
+        return Targets(boxes, ids, keys, Outlines(edges, counts), None, doubtful, certainties)
 
     def finders(self, samples: Sequence[Sample]) -> list[Finder]:
         by_index: dict[int, Finder] = {}

@@ -31,7 +31,7 @@ from mmcdet.workflows.run_folder import writing_labels
 
 logger = logging.getLogger(__name__)
 
-LABELS_VERSION = 1  # raise it when the rules change: labels are cached
+LABELS_VERSION = 2  # raise it when the rules change: labels are cached
 PICTURES_PER_PART = 64  # a run that is stopped loses at most one part's work
 BEYOND_ANY_SIDE = 1e5
 LEAST_DETECTIONS = 300  # a picture, since captions may give thousands of names

@@ -52,6 +52,7 @@ def test_which_detections_become_labels():
         ("cow", 0.7, True),
         ("cat", 0.3, True),
     ]
+    assert [box.get("certainty") for box in labels] == [0.813, 0.5, None, 0.218]
 
 
 def test_a_class_that_nobody_looked_for_is_no_negative():
@@ -80,6 +81,57 @@ def test_nothing_in_a_doubtful_box_is_a_negative(name, tiny_trainer, algorithms)
     )
     assert sum(losses(empty).values()) > 0
     assert sum(losses(empty, doubtful=all_over).values()) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in TINY_MODELS if "aligndet" not in name])
+def test_a_soft_label_counts_as_far_as_it_is_certain(name, tiny_trainer, algorithms):
+    trainer = tiny_trainer(name, SOLVER__SOURCES=["boxes"])
+    detector, canvas = trainer.method.eval().detector, trainer.steps[0][0].canvases[0]
+    targets = detector.targets(canvas, [[0] * len(sample.boxes) for sample in canvas])
+
+    @torch.no_grad()
+    def sums(certainty):
+        certainties = None if certainty is None else torch.full(targets.labels.shape, certainty)
+        own = dataclasses.replace(targets, certainties=certainties)
+        found = detector.box_sums(detector.images(canvas), own, detector.class_vectors)
+        return {key: value.item() for key, value in found.items()}
+
+    plain, sure, half, faint = map(sums, (None, 1.0, 0.5, 1e-9))
+    assert sure == pytest.approx(plain, rel=1e-4)
+    assert half == pytest.approx({key: (sure[key] + faint[key]) / 2 for key in sure}, rel=1e-3)
+    for key in plain:
+        if key.startswith(("box_reg", "rpn_loc", "centernet_loc", "centernet_agn_pos", "iou")):
+            assert faint[key] == pytest.approx(0, abs=1e-5)
+    assert all(faint[key] != plain[key] for key in plain.keys() & {"cls", "rpn_cls", "peaks"})
+
+
+def test_doubtful_boxes_of_trained_classes_are_soft_labels(tiny_trainer, scene_folder, tmp_path):
+    content = read(scene_folder / "annotations/instances_val.json")
+    image, (trained, other, *_) = content["images"][0], content["categories"]
+    rows = [(trained, 0, 0.8), (trained, 1, 0.2), (trained, 0, None), (trained, 1, None)]
+    boxes = [
+        {"id": n, "image_id": image["id"], "category_id": category["id"], "iscrowd": crowd}
+        | {"bbox": [10 * n, 0, 9, 9]}
+        | ({"certainty": certainty} if certainty else {})
+        for n, (category, crowd, certainty) in enumerate([*rows, (other, 1, 0.3)], start=1)
+    ]
+
+    def sample(name=DINOV2, soft=True):
+        labels = content | {"info": {"labellers": []}, "images": [image], "annotations": boxes}
+        path = tmp_path / f"{boxes[0]['certainty']}.json"
+        path.write_text(json.dumps(labels))
+        data = [{"boxes": str(path), "images": str(scene_folder / "val")}]
+        changes = {"DATASETS__TRAIN": data, "SOLVER__SOURCES": ["boxes"], "LABELLING__SOFT": soft}
+        return tiny_trainer(name, **changes).steps[0][0].samples[0]
+
+    soft, hard = sample(), sample(soft=False)
+    assert soft.certainties.tolist() == pytest.approx([0.8, 0.2, 1]) and len(soft.doubtful) == 2
+    assert hard.certainties is None and (len(hard.boxes), len(hard.doubtful)) == (2, 3)
+    with pytest.raises(mmcdet.UserError, match="Only TextRCNN"):
+        sample(OWL)
+    boxes[0]["certainty"] = 80
+    with pytest.raises(mmcdet.UserError, match="annotation 1 has the certainty 80"):
+        sample()
 
 
 @pytest.fixture(scope="module")

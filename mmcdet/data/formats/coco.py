@@ -48,6 +48,8 @@ def read_instances(
             record["objects"].append(box := annotation(path, entry, name))
             if is_model_labelled and "score" in entry:
                 box["score"] = float(entry["score"])
+            if is_model_labelled and "certainty" in entry:
+                box["certainty"] = _certainty(path, entry)
             if with_masks and (outline := _outline(entry.get("segmentation"))):
                 box["mask"] = outline
         _check_pixels(path, list(records.values()))
@@ -61,6 +63,15 @@ def read_instances(
 def read_labellers(path: Path) -> list[Labeller]:
     with expecting(path, "model-labelled COCO"):
         return msgspec.convert(read_json(path)["info"]["labellers"], list[Labeller])
+
+
+def _certainty(path: Path, entry: dict[str, Any]) -> float:
+    if not 0 < (certainty := float(entry["certainty"])) <= 1:
+        raise UserError(
+            f"{path}: annotation {entry.get('id')} has the certainty {certainty}. "
+            "Give more than 0 and at most 1, or remove the box."
+        )
+    return certainty
 
 
 def _is_frame(image: dict[str, Any]) -> bool:

@@ -59,8 +59,8 @@ def _coco_rows(record: Record, ids: dict[str, int | str]) -> Iterator[dict[str, 
     for box in record.get("objects", []):
         row = {"category_id": ids[box["name"]], "bbox": box["bbox"], "area": box["area"]}
         outline = {"segmentation": box["mask"]} if "mask" in box else {}
-        score = {"score": box["score"]} if "score" in box else {}
-        yield {**row, "iscrowd": int(box["crowd"]), **outline, **score}
+        of_model = {key: value for key, value in box.items() if key in ("score", "certainty")}
+        yield {**row, "iscrowd": int(box["crowd"]), **outline, **of_model}
 
 
 def write_yolo(dataset: Dataset, folder: Path) -> None:

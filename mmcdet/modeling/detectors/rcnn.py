@@ -67,8 +67,9 @@ class TextRCNN(OpenVocabularyDetector):
         outputs = self.proposal_generator(features)
         proposals = self.proposal_generator.propose(outputs, images.limits)
         sums = self.roi_heads.sums(features, proposals, targets, images.limits, class_vectors)
-        truth, seeds, doubtful = targets.boxes, targets.seeds, targets.doubtful
-        return sums | self.proposal_generator.sums(outputs, truth, seeds, doubtful)
+        return sums | self.proposal_generator.sums(
+            outputs, targets.boxes, targets.seeds, targets.doubtful, targets.certainties
+        )
 
     def box_losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return self.roi_heads.losses(totals) | self.proposal_generator.losses(totals)

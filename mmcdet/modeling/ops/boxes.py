@@ -97,13 +97,14 @@ class BoxCoder(Box2BoxTransform):
         return self.apply_deltas(deltas.flatten(0, -2), boxes.flatten(0, -2)).view_as(deltas)
 
     def loss_sum(
-        self, deltas: torch.Tensor, boxes: torch.Tensor, truth: torch.Tensor, counts: torch.Tensor
+        self, deltas: torch.Tensor, boxes: torch.Tensor, truth: torch.Tensor, shares: torch.Tensor
     ) -> torch.Tensor:
-        """L1, over the boxes (B, N, 4) where `counts` (B, N) is True. Detectron2's own `get_deltas`
+        """L1, over the boxes (B, N, 4) each by its share (B, N). Detectron2's own `get_deltas`
         waits for the device, to refuse empty boxes."""
         sides = boxes[..., 2:] - boxes[..., :2]
         shifts = (centres_of(truth) - centres_of(boxes)) / sides
         growths = ((truth[..., 2:] - truth[..., :2]) / sides).log()
         columns = (*shifts.unbind(dim=-1), *growths.unbind(dim=-1))
         wanted = torch.stack([w * c for w, c in zip(self.weights, columns, strict=True)], dim=-1)
-        return ((deltas - wanted.where(counts[..., None], 0)).abs() * counts[..., None]).sum()
+        shares = shares[..., None]
+        return ((deltas - wanted.where(shares.bool(), 0)).abs() * shares).sum()

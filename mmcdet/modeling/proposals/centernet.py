@@ -3,6 +3,7 @@
 Shapes: B images, A cells over all levels, G true boxes of an image. Boxes are xyxy pixels.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ PRIOR = 0.01
 FIRST_DISTANCE = 8.0  # strides
 EPSILON = 1e-4  # the least probability: of a proposal, of a target, and in the losses' logarithms
 SQUARED_RADIUS_PER_AREA, LEAST_SQUARED_RADIUS = 2 / 81, 16
+HEAT_POWER = 4  # a cell is a negative with the weight (1 - heat) to this power
 POSITIVE_WEIGHT, NEGATIVE_WEIGHT = 0.125, 0.375
 SURE_PROBABILITY = 0.85  # a false cell above this is probably an object with no box, and is spared
 LEAST_SIDE = 0.01
@@ -129,16 +131,18 @@ class HeatmapProposals(nn.Module):
         truth: torch.Tensor,
         seeds: torch.Tensor,
         doubtful: torch.Tensor | None = None,
+        certainties: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """truth and doubtful (B, G, 4) are padded with zeros. Nothing is drawn at random."""
+        """truth and doubtful (B, G, 4) are padded with zeros, and certainties is (B, G). Nothing
+        is drawn at random."""
         points, strides = outputs.centres, self.strides[outputs.levels]
         heat, peaks, regresses, owners = in_bounded_memory(
-            lambda own: self._assign(own, points, strides, self.size_ranges[outputs.levels]),
+            functools.partial(self._assign, points, strides, self.size_ranges[outputs.levels]),
             truth.shape[1] * len(points),
-            truth,
+            *([truth] if certainties is None else [truth, certainties]),
         )
         p = outputs.logits.sigmoid().clamp(EPSILON, 1 - EPSILON)
-        negatives = (1 - heat) ** 4 * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
+        negatives = (1 - heat) ** HEAT_POWER * p**2 * (1 - p).log() * (p < SURE_PROBABILITY)
         if self.background_weight != 1:
             negatives = negatives.where(lie_in(points, truth), self.background_weight * negatives)
         if doubtful is not None:
@@ -146,6 +150,8 @@ class HeatmapProposals(nn.Module):
         boxes = take(truth, owners)
         margins = torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], dim=2)
         giou = _giou(outputs.distances, (margins / strides[:, None]).where(regresses[..., None], 1))
+        if certainties is not None:
+            regresses = regresses * take(certainties, owners)
         return {
             "centernet_agn_pos": -POSITIVE_WEIGHT * (peaks * (1 - p) ** 2 * p.log()).sum(),
             "centernet_agn_neg": -NEGATIVE_WEIGHT * negatives.sum(),
@@ -156,7 +162,11 @@ class HeatmapProposals(nn.Module):
 
     @staticmethod
     def _assign(
-        truth: torch.Tensor, points: torch.Tensor, strides: torch.Tensor, size_ranges: torch.Tensor
+        points: torch.Tensor,
+        strides: torch.Tensor,
+        size_ranges: torch.Tensor,
+        truth: torch.Tensor,
+        certainties: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, ...]:
         """Each cell's heat, the boxes that peak in it, whether it regresses one, and which. All are
         (B, A), and matrices without a stated shape are (B, G, A)."""
@@ -176,11 +186,18 @@ class HeatmapProposals(nn.Module):
         radii = (SQUARED_RADIUS_PER_AREA * areas(boxes)).clamp(min=LEAST_SQUARED_RADIUS)
         spread = (squares[0] + squares[1]) * (cells_away > 0) / radii
 
-        heat = spread.where(exists, torch.inf).amin(dim=1).neg().exp()
-        peaks = ((cells_away == 0) & suits_level).sum(dim=1)
+        spread = spread.where(exists, torch.inf)
+        peaks = (cells_away == 0) & suits_level
+        if certainties is None:
+            heat = spread.amin(dim=1).neg().exp()
+        else:  # a box spares the negatives, peaks and claims cells only as far as it is certain
+            certainties = certainties[..., None]
+            spared = (certainties * (1 - (1 - spread.neg().exp()) ** HEAT_POWER)).amax(dim=1)
+            heat = 1 - (1 - spared) ** (1 / HEAT_POWER)
+            peaks, spread = peaks * certainties, spread - certainties.log()
         may_regress = (cells_away <= 1) & suits_level & is_inside[0] & is_inside[1]
         least, owners = spread.where(may_regress, torch.inf).min(dim=1)
-        return heat.where(heat >= EPSILON, 0), peaks, least.isfinite(), owners
+        return heat.where(heat >= EPSILON, 0), peaks.sum(dim=1), least.isfinite(), owners
 
     def losses(self, totals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         counts = {"loc": "regressed", "agn_pos": "peaks", "agn_neg": "peaks"}

@@ -133,8 +133,9 @@ class ProposalNetwork(nn.Module):
         truth: torch.Tensor,
         seeds: torch.Tensor,
         doubtful: torch.Tensor | None = None,
+        certainties: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """truth and doubtful (B, G, 4) are padded with zeros; seeds is (B,)."""
+        """truth and doubtful (B, G, 4) are padded with zeros; seeds is (B,), certainties (B, G)."""
         anchors, (low, high) = outputs.anchors, self.iou_thresholds
 
         def match(truth: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -154,14 +155,15 @@ class ProposalNetwork(nn.Module):
             self.positive_fraction,
         )
         logits, deltas = take(outputs.logits, drawn.rows), take(outputs.deltas, drawn.rows)
-        matched = take(truth, take(owners, drawn.rows))
+        owners = take(owners, drawn.rows)
+        matched, wanted = take(truth, owners), drawn.is_positive.float()
+        if certainties is not None:
+            wanted = wanted * take(certainties, owners)
         return {
             "rpn_cls": F.binary_cross_entropy_with_logits(
-                logits, drawn.is_positive.float(), drawn.mask.float(), reduction="sum"
+                logits, wanted, drawn.mask.float(), reduction="sum"
             ),
-            "rpn_loc": self.box_coder.loss_sum(
-                deltas, anchors[drawn.rows], matched, drawn.is_positive
-            ),
+            "rpn_loc": self.box_coder.loss_sum(deltas, anchors[drawn.rows], matched, wanted),
             "anchors": logits.new_full((), self.anchors_per_image) * len(truth),
         }
 

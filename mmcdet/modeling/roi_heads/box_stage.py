@@ -77,7 +77,10 @@ class BoxStage(nn.Module):
         is_positive = (iou >= self.iou_threshold) & mask
         logits = self.classifier.compare(outputs.regions, class_vectors)
         labels = take(targets.labels, owners)[..., None]
-        one_hot = torch.zeros_like(logits).scatter(2, labels, is_positive[..., None].float())
+        wanted = is_positive.float()
+        if targets.certainties is not None:
+            wanted = wanted * take(targets.certainties, owners)
+        one_hot = torch.zeros_like(logits).scatter(2, labels, wanted[..., None])
         counted = mask[..., None].float()
         if targets.doubtful is not None:
             is_spared = lie_in(centres_of(boxes), targets.doubtful) & ~is_positive
@@ -89,13 +92,15 @@ class BoxStage(nn.Module):
         matched = take(targets.boxes, owners)
         sums = {
             "cls": F.binary_cross_entropy_with_logits(logits, one_hot, counted, reduction="sum"),
-            "box_reg": self.box_coder.loss_sum(deltas, boxes, matched, is_positive),
+            "box_reg": self.box_coder.loss_sum(deltas, boxes, matched, wanted),
             "rois": mask.sum().float(),
         }
         if self.fit is not None:  # it learns each refined box's IoU with its object
-            iou, _ = best_matches(targets.boxes, refined)
-            is_judged = ((iou >= LEAST_JUDGED_IOU) & mask).float()
+            iou, owners = best_matches(targets.boxes, refined)
+            judged = ((iou >= LEAST_JUDGED_IOU) & mask).float()
+            if targets.certainties is not None:
+                judged = judged * take(targets.certainties, owners)
             fits = self.fit(outputs.box_features)[..., 0].float()
-            sums["iou"] = F.binary_cross_entropy_with_logits(fits, iou, is_judged, reduction="sum")
-            sums["judged"] = is_judged.sum()
+            sums["iou"] = F.binary_cross_entropy_with_logits(fits, iou, judged, reduction="sum")
+            sums["judged"] = judged.sum()
         return sums, refined
