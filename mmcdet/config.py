@@ -40,7 +40,7 @@ class _Choice:
     options: list[str]
 
 
-class _DefaultsLoader(yaml.CSafeLoader):
+class _DefaultsLoader(yaml.SafeLoader):
     pass
 
 

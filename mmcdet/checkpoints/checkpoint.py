@@ -145,7 +145,7 @@ class Checkpoint:
             own = {key: value for key, value in chosen.items() if key.startswith(timm_keys)}
             model._check_shapes(with_overrides(model.config, as_overrides(own | untrained)))
             model = model.earlier
-        of_run = ("CONCEPTS.", "SOLVER.", "STAGE", *OF_ITS_MACHINE)
+        of_run = ("CONCEPTS.", "LABELLING.", "SOLVER.", "STAGE", *OF_ITS_MACHINE)
         return {key: v for key, v in flatten(self.config).items() if not key.startswith(of_run)}
 
     def build_detector(self, cfg: CfgNode, chosen: Settings) -> OpenVocabularyDetector:

@@ -24,7 +24,8 @@ from mmcdet.utils.errors import UserError
 OF_ITS_MACHINE = (
     *("DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.KEEP_START", "MODEL.DEVICE"),
     *("INPUT.AUGMENTATIONS", "INPUT.CAPTION_AUGMENTATIONS", "SOLVER.HOOKS", "SOLVER.WRITERS"),
-    *("TEST.EVALUATORS", "TEST.EVAL_PERIOD", "TEST.KEEP_BEST", "LABELLING."),
+    *("TEST.EVALUATORS", "TEST.EVAL_PERIOD", "TEST.KEEP_BEST"),
+    *("LABELLING.WEIGHTS", "LABELLING.CLASSES", "LABELLING.THRESHOLD"),
 )
 # A checkpoint that lacks one of these keys was made with this value, and keeps its results.
 WHERE_UNNAMED = {

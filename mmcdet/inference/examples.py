@@ -33,7 +33,7 @@ Examples = Mapping[str, Sequence[Example] | None]
 
 MOST_PICTURES = 200
 TOO_MANY = f"Give at most {MOST_PICTURES} pictures as examples. `mmcdet train` takes any number."
-CROP_SIDE, MARGIN_BLUR = 256, 40  # pixels; the margin is as wide as the crop
+CROP_SIDE, SQUARE_SIDE, MARGIN_BLUR = 256, 768, 40  # pixels
 LABEL_SUFFIXES = {".txt", ".xml", ".json"}
 
 
@@ -47,23 +47,21 @@ class ExamplePictures:
 
     @classmethod
     def of(cls, classes: Examples) -> "ExamplePictures":
-        found, read = cls(), dict[Any, tuple[str, Image.Image, Any]]()
+        found, read = cls(), dict[Any, tuple[str, Image.Image]]()
         for name, examples in classes.items():
             for given, box in _checked(name, examples):
                 source = (given if isinstance(given, str | os.PathLike) else id(given), box is None)
                 if source not in read:
                     picture = next(pictures_of(next(expand(given))))[1]
-                    picture, place = _with_margin(picture) if box is None else (picture, None)
                     digest = hashlib.sha256(picture.tobytes()).hexdigest()
-                    read[source] = f"{digest}{picture.size}", picture, place
-                key, picture, place = read[source]
-                found._add(name, key, picture, place if box is None else box)
-                if box is None:
-                    found.crops.add(key)
+                    read[source] = f"{digest}{picture.size}{box is None}", picture
+                found._add(name, *read[source], box)
         return found
 
-    def _add(self, name: str, key: str, picture: Image.Image, box: np.ndarray) -> None:
-        corners = box.clip(0, picture.size * 2)
+    def _add(self, name: str, key: str, picture: Image.Image, box: np.ndarray | None) -> None:
+        if box is None:
+            self.crops.add(key)
+        corners = np.array(_place_of(picture)) if box is None else box.clip(0, picture.size * 2)
         if not (corners[2:] > corners[:2]).all():
             raise UserError(
                 f"The example box {box} of {name!r} has nothing of its {picture.width}x"
@@ -75,6 +73,10 @@ class ExamplePictures:
         if len(self.pictures) > MOST_PICTURES:
             raise UserError(TOO_MANY)
 
+    def shown(self, key: str) -> Image.Image:
+        """The picture that its record's boxes are on."""
+        return _with_margin(self.pictures[key]) if key in self.crops else self.pictures[key]
+
     def vectors(self, model: TrainedModel, names: Sequence[str]) -> torch.Tensor:
         """(names, width). Examples of other classes are negatives."""
         if not isinstance(detector := model.detector, Owl):
@@ -83,7 +85,7 @@ class ExamplePictures:
             testing_sample_maker(model.cfg),
             tqdm(self.pictures, "Examples", None, False, disable=None),
         )
-        samples = (maker.of_picture(self.pictures[key], self.records[key]) for key in keys)
+        samples = (maker.of_picture(self.shown(key), self.records[key]) for key in keys)
         canvases = (Canvas.of([sample]) for sample in samples)
         are_crops = [key in self.crops for key in self.pictures]
         return vectors_of_examples(detector, canvases, names, model.embed(names), False, are_crops)
@@ -104,20 +106,23 @@ def _checked(name: str, examples: Any) -> list[tuple[Any, np.ndarray | None]]:
     return checked
 
 
-def _with_margin(crop: Image.Image) -> tuple[Image.Image, np.ndarray]:
-    """A square with the crop in its middle, and the crop's box.
+def _place_of(crop: Image.Image) -> tuple[int, int, int, int]:
+    """Its box in the middle of the square that `_with_margin` makes."""
+    width, height = (math.ceil(side * CROP_SIDE / max(crop.size)) for side in crop.size)
+    left, top = (SQUARE_SIDE - width) // 2, (SQUARE_SIDE - height) // 2
+    return left, top, left + width, top + height
 
-    OWL has seldom seen an object that fills the picture, or one on a card. So the crop's edges are
-    drawn outwards and blurred.
-    """
-    scale = CROP_SIDE / max(crop.size)
-    crop = crop.resize([math.ceil(side * scale) for side in crop.size])
-    left, top = ((3 * CROP_SIDE - side) // 2 for side in crop.size)
-    margins = (top, 3 * CROP_SIDE - top - crop.height), (left, 3 * CROP_SIDE - left - crop.width)
-    square = Image.fromarray(np.pad(crop, (*margins, (0, 0)), "edge"))
+
+def _with_margin(crop: Image.Image) -> Image.Image:
+    """OWL has seldom seen an object that fills the picture, or one on a card. So the crop's edges
+    are drawn outwards and blurred."""
+    left, top, right, bottom = _place_of(crop)
+    crop = crop.resize((right - left, bottom - top))
+    margins = (top, SQUARE_SIDE - bottom), (left, SQUARE_SIDE - right), (0, 0)
+    square = Image.fromarray(np.pad(crop, margins, "edge"))
     square = square.filter(ImageFilter.GaussianBlur(MARGIN_BLUR))
     square.paste(crop, (left, top))
-    return square, np.array([left, top, left + crop.width, top + crop.height], float)
+    return square
 
 
 def read_examples(path: Path, images: Path | None) -> dict[str, list[Example]]:

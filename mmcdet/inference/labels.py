@@ -11,7 +11,7 @@ from mmcdet.inference.detector import Prediction
 
 DOUBT_SHARE = 0.5  # of the threshold: a box that scores more may well be an object
 NAMED_SHARE = 0.1  # of the threshold: what the best box of a caption's concept needs
-ODDS_POWER = 2.5  # a box is right with odds of about (score / threshold) to this power
+LEAST_CERTAINTY = 0.001
 SAME_OBJECT_IOU, SAME_DOUBT_IOU = 0.7, 0.5
 
 
@@ -47,8 +47,14 @@ def choose_labels(
         name = found.labels[row]
         label = Annotation(name=name, bbox=box, area=area, crowd=row not in sure, score=score)
         if name in allowed:
-            certainty = 1 / (1 + (thresholds[name] / scores[row]) ** ODDS_POWER)
-            label["certainty"] = round(max(certainty, 0.5 * (row in sure)), 3)
+            least = 0.5 if row in sure else LEAST_CERTAINTY
+            label["certainty"] = round(max(_certainty(scores[row], thresholds[name]), least), 3)
         return label
 
     return list(map(annotation, kept))
+
+
+def _certainty(score: float, threshold: float) -> float:
+    """Its odds are the square of the score's odds over the threshold's."""
+    right, wrong = (score * (1 - threshold)) ** 2, (threshold * (1 - score)) ** 2
+    return right and right / (right + wrong)

@@ -337,6 +337,17 @@ def test_one_example_teaches_a_meaningless_name(is_exhaustive):
     assert vectors[3].equal(named[3])
 
 
+def test_fitting_a_taught_vector_again_does_not_inflate_it():
+    kinds = torch.zeros(3, 16, dtype=torch.long)
+    kinds[:, :4] = 1
+    shown = made_up_patches(kinds, F.normalize(torch.randn(2, 32)))
+    given, any_object = (shown, shown.boxes[:, :4], kinds[:, 4:8]), shown.vectors[0, :1]
+    once = again = fit_vectors(*given, any_object, any_object, True)
+    for _ in range(3):
+        again = fit_vectors(*given, again, any_object, True)
+    assert again.norm() < 1.15 * once.norm()
+
+
 def test_a_name_that_a_crop_fits_only_weakly_is_kept():
     looks = F.normalize(torch.randn(3, 32))
     kinds = torch.zeros(1, 16, dtype=torch.long)
@@ -353,7 +364,8 @@ def test_a_name_that_a_crop_fits_only_weakly_is_kept():
 @pytest.mark.parametrize("size", [(30, 90), (1, 1), (9000, 2)])
 def test_a_crop_keeps_its_shape_in_a_square_of_its_own_colours(size):
     examples = ExamplePictures.of({"part": [(Image.new("RGB", size, "teal"), None)]})
-    ((key, square),) = examples.pictures.items()
+    (key,) = examples.pictures
+    square = examples.shown(key)
     left, top, width, height = examples.records[key]["objects"][0]["bbox"]
     assert examples.crops == {key} and square.getcolors() == [(768 * 768, (0, 128, 128))]
     assert [width, height] == pytest.approx([256 * side / max(size) for side in size], abs=1)

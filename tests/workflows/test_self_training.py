@@ -13,6 +13,7 @@ from conftest import DINOV2, EVERY_DETECTOR, OWL, TINY_MODELS
 from helpers import with_samples
 
 import mmcdet
+from mmcdet.checkpoints.checkpoint import Checkpoint
 from mmcdet.cli import main
 from mmcdet.data.builtin.catalog import resolve_spec
 from mmcdet.data.builtin.scenes import BASE, NOVEL
@@ -52,7 +53,7 @@ def test_which_detections_become_labels():
         ("cow", 0.7, True),
         ("cat", 0.3, True),
     ]
-    assert [box.get("certainty") for box in labels] == [0.813, 0.5, None, 0.218]
+    assert [box.get("certainty") for box in labels] == [0.988, 0.5, None, 0.155]
 
 
 def test_a_class_that_nobody_looked_for_is_no_negative():
@@ -263,6 +264,7 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     (tmp_path / "photos/broken.jpg").write_bytes(b"no picture")
     small = TINY_MODELS[DINOV2] | {"TEXT.MODEL": tiny_clip, "MODEL.TIMM.PRETRAINED": False}
     small |= {"SOLVER.MAX_ITER": 2, "INPUT.MAX_SIZE_TRAIN": 64, "INPUT.MAX_SIZE_TEST": 64}
+    small["MODEL.CENTERNET.SIZE_RANGES"] = [[0, 10], [8, 20], [15, 40], [30, 1000]]
     words = [str(word) for pair in small.items() for word in pair]
     val = ["--val-boxes", f"{scene_folder}/annotations/instances_val.json"]
     val += ["--val-images", f"{scene_folder}/val", "LABELLING.THRESHOLD", "0.001"]
@@ -277,6 +279,7 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     assert "owlvit" in protocol["pretrained_detector"] and "caveat" in protocol
     assert protocol["novel_classes_with_training_boxes"] == []
     assert protocol["novel_classes_with_labellers_boxes"] is None
+    assert Checkpoint.read(tmp_path / "run/model_final.pth").config.LABELLING.SOFT
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,9 @@ def _first_guess(
     spread.diagonal().add_(SHRINKAGE * spread.diagonal().mean())
     gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - everything.mean(1, keepdim=True)
     looks = F.normalize(torch.linalg.solve(spread, gaps).T)
-    known = named + KNOWN_LOOK_SHARE * (counts / (counts + HALF_KNOWN_BOXES))[:, None] * looks
+    room = (1 - (named * looks).sum(dim=1)).clamp(min=0)  # a taught vector has been turned already
+    turns = (KNOWN_LOOK_SHARE * counts / (counts + HALF_KNOWN_BOXES)).minimum(room)
+    known = named + turns[:, None] * looks
     return (OBJECT_SHARE * an_object + LOOK_SHARE * looks).lerp(known, trust), trust
 
 
