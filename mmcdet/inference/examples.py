@@ -119,7 +119,7 @@ def _with_margin(crop: Image.Image) -> Image.Image:
     left, top, right, bottom = _place_of(crop)
     crop = crop.resize((right - left, bottom - top))
     margins = (top, SQUARE_SIDE - bottom), (left, SQUARE_SIDE - right), (0, 0)
-    square = Image.fromarray(np.pad(crop, margins, "edge"))
+    square = Image.fromarray(np.pad(np.asarray(crop), margins, "edge"))
     square = square.filter(ImageFilter.GaussianBlur(MARGIN_BLUR))
     square.paste(crop, (left, top))
     return square
