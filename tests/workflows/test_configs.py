@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import DINOV2, TINY_FPN, TINY_MODELS
+from conftest import DINOV2, TINY_FINER_LEVEL, TINY_FPN, TINY_MODELS
 from detectron2.config import CfgNode
 from torch.testing import assert_close
 
@@ -73,7 +73,9 @@ def take_a_step(tiny_settings, tiny_clip):
         if "swin" in cfg.MODEL.TIMM.NAME:
             settings["MODEL.TIMM.OPTIONS"] = cfg.MODEL.TIMM.OPTIONS + SMALL_SWIN
         elif "dinov2" in cfg.MODEL.TIMM.NAME:
-            settings |= TINY_MODELS[DINOV2]
+            settings |= TINY_MODELS[DINOV2] | (
+                TINY_FINER_LEVEL if cfg.MODEL.FUSION.FINER_LEVEL else {}
+            )
         elif "clip" in cfg.MODEL.TIMM.NAME:
             settings |= TINY_MODELS["quick/coco_mini_clip.yaml"]
         else:

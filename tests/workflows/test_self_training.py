@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import DINOV2, EVERY_DETECTOR, OWL, TINY_MODELS
+from conftest import DINOV2, EVERY_DETECTOR, OWL, TINY_FINER_LEVEL, TINY_MODELS
 from helpers import with_samples
 
 import mmcdet
@@ -264,7 +264,7 @@ def test_owl_teaches_the_small_detector_from_a_folder(
     (tmp_path / "photos/broken.jpg").write_bytes(b"no picture")
     small = TINY_MODELS[DINOV2] | {"TEXT.MODEL": tiny_clip, "MODEL.TIMM.PRETRAINED": False}
     small |= {"SOLVER.MAX_ITER": 2, "INPUT.MAX_SIZE_TRAIN": 64, "INPUT.MAX_SIZE_TEST": 64}
-    small["MODEL.CENTERNET.SIZE_RANGES"] = [[0, 10], [8, 20], [15, 40], [30, 1000]]
+    small |= TINY_FINER_LEVEL
     words = [str(word) for pair in small.items() for word in pair]
     val = ["--val-boxes", f"{scene_folder}/annotations/instances_val.json"]
     val += ["--val-images", f"{scene_folder}/val", "LABELLING.THRESHOLD", "0.001"]
