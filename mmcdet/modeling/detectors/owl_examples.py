@@ -94,7 +94,7 @@ def fit_vectors(
         members = F.one_hot(labels, len(named)) * (rows >= 0)[..., None]  # (N, G, K)
         mean = patches.vectors.mean(dim=(0, 1))
         lift = mean / mean.square().sum()  # adds about 1 to every patch's product: a bias
-        guess, trust = _first_guess(patches, rows, members, named, any_object, are_crops)
+        guess, trust = _first_guess(patches, rows, members, named, any_object, mean, are_crops)
         guess = guess + ((named - guess) @ mean)[:, None] * lift
         lifts = (1 - trust) * lift  # a few pictures would only upset a known name's bias
         if not is_exhaustive:
@@ -125,6 +125,7 @@ def _first_guess(
     members: torch.Tensor,
     named: torch.Tensor,
     any_object: torch.Tensor,
+    mean: torch.Tensor,
     are_crops: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A name's vector if it finds the examples, or else "an object", turned towards their looks.
@@ -141,10 +142,9 @@ def _first_guess(
     trust = (TRUST_SLOPE * ((shares * leads).sum(dim=(0, 1)) - KNOWN_LEAD)).sigmoid()[:, None]
 
     # Fisher's direction from all patches to the examples.
-    everything = patches.vectors.flatten(0, 1).T
-    spread = everything.cov()
+    spread = patches.vectors.flatten(0, 1).T.cov()
     spread.diagonal().add_(SHRINKAGE * spread.diagonal().mean())
-    gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - everything.mean(1, keepdim=True)
+    gaps = torch.einsum("ngk,ngd->dk", shares, examples.vectors) - mean[:, None]
     looks = F.normalize(torch.linalg.solve(spread, gaps).T)
     room = (1 - (named * looks).sum(dim=1)).clamp(min=0)  # a taught vector has been turned already
     turns = (KNOWN_LOOK_SHARE * counts / (counts + HALF_KNOWN_BOXES)).minimum(room)

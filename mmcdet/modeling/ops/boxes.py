@@ -90,6 +90,13 @@ def best_matches(truth: torch.Tensor, boxes: torch.Tensor) -> tuple[torch.Tensor
     return in_bounded_memory(match, truth.shape[1] * boxes.shape[1], truth, boxes)
 
 
+def by_certainty(
+    counts: torch.Tensor, certainties: torch.Tensor | None, owners: torch.Tensor
+) -> torch.Tensor:
+    """(B, N): where `counts` is True, the certainty (B, G) of each one's true box, and else 0."""
+    return counts.float() if certainties is None else counts * take(certainties, owners)
+
+
 class BoxCoder(Box2BoxTransform):
     """Detectron2's deltas, for batches."""
 

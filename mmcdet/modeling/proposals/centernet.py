@@ -14,7 +14,15 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import nn
 
-from mmcdet.modeling.ops.boxes import areas, centres_of, has_area, in_bounded_memory, lie_in, take
+from mmcdet.modeling.ops.boxes import (
+    areas,
+    by_certainty,
+    centres_of,
+    has_area,
+    in_bounded_memory,
+    lie_in,
+    take,
+)
 from mmcdet.modeling.ops.selection import Proposals, batch_after_nms
 from mmcdet.modeling.proposals.dense import (
     best_by_level,
@@ -150,14 +158,13 @@ class HeatmapProposals(nn.Module):
         boxes = take(truth, owners)
         margins = torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], dim=2)
         giou = _giou(outputs.distances, (margins / strides[:, None]).where(regresses[..., None], 1))
-        if certainties is not None:
-            regresses = regresses * take(certainties, owners)
+        regresses = by_certainty(regresses, certainties, owners)
         return {
             "centernet_agn_pos": -POSITIVE_WEIGHT * (peaks * (1 - p) ** 2 * p.log()).sum(),
             "centernet_agn_neg": -NEGATIVE_WEIGHT * negatives.sum(),
             "peaks": peaks.sum().float(),
             "centernet_loc": ((1 - giou) * regresses).sum(),
-            "regressed": regresses.sum().float(),
+            "regressed": regresses.sum(),
         }
 
     @staticmethod

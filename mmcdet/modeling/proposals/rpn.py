@@ -18,6 +18,7 @@ from torch import nn
 from mmcdet.modeling.ops import sampling
 from mmcdet.modeling.ops.boxes import (
     BoxCoder,
+    by_certainty,
     centres_of,
     clip_boxes,
     has_area,
@@ -156,9 +157,7 @@ class ProposalNetwork(nn.Module):
         )
         logits, deltas = take(outputs.logits, drawn.rows), take(outputs.deltas, drawn.rows)
         owners = take(owners, drawn.rows)
-        matched, wanted = take(truth, owners), drawn.is_positive.float()
-        if certainties is not None:
-            wanted = wanted * take(certainties, owners)
+        matched, wanted = take(truth, owners), by_certainty(drawn.is_positive, certainties, owners)
         return {
             "rpn_cls": F.binary_cross_entropy_with_logits(
                 logits, wanted, drawn.mask.float(), reduction="sum"

@@ -12,7 +12,7 @@ from torch import nn
 
 from mmcdet.modeling.classifier import TextClassifier
 from mmcdet.modeling.detector import Targets
-from mmcdet.modeling.ops.boxes import BoxCoder, best_matches, centres_of, lie_in, take
+from mmcdet.modeling.ops.boxes import BoxCoder, best_matches, by_certainty, centres_of, lie_in, take
 from mmcdet.modeling.roi_heads.box_heads import Features
 
 # A box that overlaps no true one this much may hold an object that nobody labelled.
@@ -77,9 +77,7 @@ class BoxStage(nn.Module):
         is_positive = (iou >= self.iou_threshold) & mask
         logits = self.classifier.compare(outputs.regions, class_vectors)
         labels = take(targets.labels, owners)[..., None]
-        wanted = is_positive.float()
-        if targets.certainties is not None:
-            wanted = wanted * take(targets.certainties, owners)
+        wanted = by_certainty(is_positive, targets.certainties, owners)
         one_hot = torch.zeros_like(logits).scatter(2, labels, wanted[..., None])
         counted = mask[..., None].float()
         if targets.doubtful is not None:
@@ -97,9 +95,7 @@ class BoxStage(nn.Module):
         }
         if self.fit is not None:  # it learns each refined box's IoU with its object
             iou, owners = best_matches(targets.boxes, refined)
-            judged = ((iou >= LEAST_JUDGED_IOU) & mask).float()
-            if targets.certainties is not None:
-                judged = judged * take(targets.certainties, owners)
+            judged = by_certainty((iou >= LEAST_JUDGED_IOU) & mask, targets.certainties, owners)
             fits = self.fit(outputs.box_features)[..., 0].float()
             sums["iou"] = F.binary_cross_entropy_with_logits(fits, iou, judged, reduction="sum")
             sums["judged"] = judged.sum()
